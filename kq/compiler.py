@@ -71,7 +71,7 @@ class Compiled:
 
 def take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Some rows of an array, without a copy where they are consecutive."""
-    consecutive = rows[-1] - rows[0] == len(rows) - 1  # rows never fall, and never rise by more than one
+    consecutive = (rows[1:] - rows[:-1] == 1).all()
     return np.ascontiguousarray(array[rows[0] : rows[-1] + 1] if consecutive else array[rows])
 
 
@@ -118,7 +118,7 @@ class Compiler:
 
     def note(self, recipe: Recipe, layers: Sequence[Layer], *arguments: Hashable) -> str:
         """The recipe's note, without the cost of compiling its graph."""
-        return recipe(Request(self, self.network.rows[0], self.network.probe), layers, *arguments)[1]
+        return recipe(Request(self, self.network.rows[0], self.network.probe, for_cpu=False), layers, *arguments)[1]
 
     def _compile(
         self, recipe: Recipe, rows: int, shapes: Shapes, layers: tuple[Layer, ...], *arguments: Any
@@ -129,7 +129,7 @@ class Compiler:
         return compiled
 
     def _build(self, recipe: Recipe, rows: int, shapes: Shapes, layers: tuple[Layer, ...], *arguments: Any) -> Compiled:
-        outputs, _ = recipe(Request(self, rows, shapes), layers, *arguments)
+        outputs, _ = recipe(Request(self, rows, shapes, for_cpu=not self.device.memory), layers, *arguments)
         program = outputs[0].op.program(outputs)
         nbytes = WORKSPACE_BYTES + 2 * sum(array.nbytes for array in program.weights.values())
         nbytes += rows * self.network.row_bytes(shapes) if self.device.memory else 0
@@ -160,10 +160,13 @@ class Request:
     compiler: Compiler
     rows: int
     shapes: Shapes
+    for_cpu: bool
 
     def trace(
         self, layers: Sequence[Layer], taps: Mapping[str, Tap] | None = None, *, gradient: bool = False
     ) -> Tracer:
         table = lowerings(self.compiler.rules) if gradient else LOWERINGS
         wanted = [layer.tensor for layer in layers]
-        return self.compiler.network.trace(self.rows, self.shapes, wanted, lowerings=table, taps=taps)
+        tracer = self.compiler.network.trace(self.rows, self.shapes, wanted, lowerings=table, taps=taps)
+        tracer.op.for_cpu = self.for_cpu
+        return tracer

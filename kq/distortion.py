@@ -1,12 +1,14 @@
 """The perturbation step as one graph: noise in, the layer's distortion and each unit's share of it out."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
+from kq import noise
 from kq.autodiff import finite, winograd
 from kq.autodiff.reverse import QUANTISERS, STEPS, NoGradient, backward, path
 from kq.compiler import Compiled, Compiler, Request, take
@@ -16,6 +18,8 @@ from kq.runtime import Feeds
 
 Gradients = Literal["auto", "reverse", "forward"]
 FORWARD_ONLY, STRAIGHT_THROUGH = "forward passes only", "straight-through"
+NOISE, SIGMA, REFERENCE, WEIGHTS = "kq:noise", "kq:sigma", "kq:reference", "kq:weights"
+FINEST_GRID = 256  # cells along an axis, for which a matrix product beats a gather
 
 
 @dataclass(frozen=True)
@@ -29,23 +33,48 @@ class UnitMap:
     def array(self) -> np.ndarray:
         return np.frombuffer(self.content, np.int64).reshape(self.shape)
 
+    def spread(self, sigma: Tensor) -> Tensor:
+        """From one value a unit to one a coordinate.
+
+        A grid is spread by a product along each axis. Unlike a gather's, its gradient is quick, and on a GPU it adds up
+        in the same order in every run.
+        """
+        index, rows = self.array, sigma.shape[0]
+        edges = [np.moveaxis(index, axis, -1)[(0,) * (index.ndim - 1)] for axis in range(index.ndim)]
+        cells = [np.unique(edge, return_inverse=True)[1] for edge in edges]
+        counts = [int(along.max()) + 1 for along in cells]
+        coarse = [axis for axis, along in enumerate(cells) if (along != np.arange(len(along))).any()]
+        is_grid = np.array_equal(np.ravel_multi_index(np.ix_(*cells), counts), index)
+        if not is_grid or any(counts[axis] > FINEST_GRID for axis in coarse):
+            return sigma.op.Gather(sigma, index.ravel(), axis=1).reshape(rows, *self.shape)
+        sigma = sigma.reshape(rows, *counts)
+        for axis in coarse:
+            sigma = (sigma.moveaxis(axis + 1, -1) @ np.eye(counts[axis])[:, cells[axis]]).moveaxis(-1, axis + 1)
+        return sigma
+
 
 def _step(
-    request: Request, layers: Sequence[Layer], units: UnitMap, weights: tuple[int, ...] | None, gradient: bool
+    request: Request,
+    layers: Sequence[Layer],
+    units: UnitMap,
+    weights: tuple[int, ...] | None,
+    real: tuple[int, ...] | None,
+    keyed: bool,
+    gradient: bool,
 ) -> tuple[list[Tensor], str]:
     layer, site = layers
     sigma: list[Tensor] = []
 
     def add_noise(x: Tensor) -> Tensor:
         op, clean = x.op, site.samples_first(x)
-        sigma.append(op.input("kq:sigma", (request.rows, int(units.array.max()) + 1)))
-        spread = op.Gather(sigma[0], units.array.ravel(), axis=1).reshape(request.rows, *units.shape)
-        return site.graph_order(clean + op.input("kq:noise", clean.shape) * spread)
+        sigma.append(op.input(SIGMA, (request.rows, int(units.array.max()) + 1)))
+        draw = noise.keyed(op, clean.shape, site.axes, real) if keyed else op.input(NOISE, clean.shape)
+        return site.graph_order(clean + draw * units.spread(sigma[0]))
 
     tracer = request.trace(layers, {site.tensor: add_noise}, gradient=gradient)
     op, features = tracer.op, layer.samples_first(tracer.tensors[layer.tensor])
-    weight = None if weights is None else op.input("kq:weights", (request.rows, *weights))
-    change = features - op.input("kq:reference", features.shape)
+    weight = None if weights is None else op.input(WEIGHTS, (request.rows, *weights))
+    change = features - op.input(REFERENCE, features.shape)
     change = change * weight if weight else change
     distortion = op.ReduceSumSquare(op.Flatten(change), [1], keepdims=0)
     if not gradient:
@@ -70,15 +99,17 @@ def method(compile: Compiler, layer: Layer, site: Layer, gradients: Gradients) -
     """How the shares are had for a layer. Raises where a gradient is asked for and there is none."""
     if gradients != "forward":
         with contextlib.suppress(*([NoGradient] if gradients == "auto" else [])):
-            return compile.note(_step, [layer, site], UnitMap((1,) * (len(site.shape) - 1), bytes(8)), None, True)
+            one_unit = UnitMap((1,) * (len(site.shape) - 1), bytes(8))
+            return compile.note(_step, [layer, site], one_unit, None, None, False, True)
     return FORWARD_ONLY
 
 
 class Distortion:
     """|f(x + sigma * noise) - f(x)|^2 for some samples, with a fixed number of draws for each.
 
-    The samples and their clean features stay on the device. A call sends `noise` (samples, draws, *sample shape) and
-    `sigma` (samples, draws, units), and gets one number a draw and unit back. Samples outside `active` may be skipped.
+    A call takes `sigma` (samples, draws, units) and the draws. These are noise (samples, draws, *sample shape), or
+    whole numbers (samples, draws) as keys, from which the device makes standard normal noise. The samples and their
+    clean features stay on the device, and one number a draw and unit comes back. Samples outside `active` get zeros.
     """
 
     def __init__(
@@ -88,72 +119,89 @@ class Distortion:
         layer: Layer,
         site: Layer,
         units: np.ndarray,
+        *,
         draws: int,
         weights: np.ndarray | None,
+        real: np.ndarray | None,
         method: str,
     ) -> None:
-        self._samples, self._draws = len(next(iter(feeds.values()))), draws
-        self.device = compile.device
+        self.device, self.units = compile.device, int(units.max()) + 1
+        self._samples, self._draws, self._method = len(next(iter(feeds.values()))), draws, method
         unit_map = UnitMap(units.shape, units.astype(np.int64).tobytes())
-        arguments = (
-            feeds,
-            self._samples * draws,
-            [layer, site],
-            unit_map,
-            None if weights is None else weights.shape[1:],
+        shapes = (None if x is None else x.shape[1:] for x in (weights, real))
+        self._compile = functools.partial(
+            compile, _step, feeds, self._samples * draws, [layer, site], unit_map, *shapes
         )
-        forward = compile(_step, *arguments, False)
-        fused = None if method == FORWARD_ONLY else compile(_step, *arguments, True)
-        self.units = int(units.max()) + 1
-
-        self._resident = dict(feeds) | ({} if weights is None else {"kq:weights": weights.astype(np.float32)})
-        self.noise_shape = forward.session.shapes["kq:noise"][1:]
-        silence = {
-            name: np.broadcast_to(np.float32(0), (self._samples, *forward.session.shapes[name][1:]))
-            for name in ("kq:noise", "kq:sigma", "kq:reference")
-        }
-        reference = forward(self._resident | silence)[-1]
-        weighted = (reference if weights is None else reference * weights).reshape(self._samples, -1)
+        self._bound: dict[tuple[bool, bool], Bound] = {}
+        self._resident = dict(feeds) | ({} if weights is None else {WEIGHTS: weights.astype(np.float32)})
+        if real is not None:
+            self._resident[noise.PLACES] = noise.places(real)
+        self._reference = self._features(self._compile(True, False))
+        weighted = (self._reference if weights is None else self._reference * weights).reshape(self._samples, -1)
         self.energy = np.einsum("ij,ij->i", weighted, weighted, dtype=float)  # |f(x)|^2
-        self._forward = self._bind(forward, reference, outputs=1)
-        if fused and method == STRAIGHT_THROUGH:  # other kernels round otherwise, and that would count as distortion
-            reference = fused(self._resident | silence)[-1]
-        self._fused = fused and self._bind(fused, reference, outputs=2)
 
-    def forward(self, noise: np.ndarray, sigma: np.ndarray, active: np.ndarray | None = None) -> np.ndarray:
+    def forward(self, draws: np.ndarray, sigma: np.ndarray, active: np.ndarray | None = None) -> np.ndarray:
         """The distortion of each draw."""
-        return self._forward(noise, sigma, active)[0]
+        return self._run(False, draws, sigma, active)[0]
 
     def __call__(
-        self, noise: np.ndarray, sigma: np.ndarray, active: np.ndarray | None = None
+        self, draws: np.ndarray, sigma: np.ndarray, active: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The distortion of each draw, and its derivative with respect to each unit's ln sigma."""
-        if self._fused:
-            distortion, shares = self._fused(noise, sigma, active)
-            return distortion, shares
-        return self.forward(noise, sigma, active), finite.shares(lambda s: self.forward(noise, s, active), sigma)
+        if self._method == FORWARD_ONLY:
+            return self.forward(draws, sigma, active), finite.shares(lambda s: self.forward(draws, s, active), sigma)
+        distortion, shares = self._run(True, draws, sigma, active)
+        return distortion, shares
 
-    def _bind(self, compiled: Compiled, reference: np.ndarray, outputs: int) -> Callable[..., list[np.ndarray]]:
-        count = self._samples * self._draws
-        chunks = compiled.chunks(count)
-        owners = [rows // self._draws for rows in chunks]
-        resident = self._resident | {"kq:reference": reference}
-        bound = [
-            compiled.session.bind({name: take(value, samples) for name, value in resident.items()}, outputs)
-            for samples in owners
-        ]
+    def _features(self, compiled: Compiled) -> np.ndarray:
+        """Without noise."""
+        shapes = compiled.session.shapes
+        silence = {
+            name: np.broadcast_to(np.float32(0), (self._samples, *shapes[name][1:]))
+            for name in shapes.keys() & {NOISE, SIGMA, REFERENCE}
+        }
+        return compiled(self._resident | silence | {noise.STARTS: noise.starts(np.zeros(self._samples))})[-1]
 
-        def run(noise: np.ndarray, sigma: np.ndarray, active: np.ndarray | None) -> list[np.ndarray]:
-            noise = noise.reshape(count, *self.noise_shape).astype(np.float32, copy=False)
-            sigma = sigma.reshape(count, -1).astype(np.float32)
-            results = [np.zeros(count), np.zeros(sigma.shape)][:outputs]
+    def _run(self, gradient: bool, draws: np.ndarray, sigma: np.ndarray, active: np.ndarray | None) -> list[np.ndarray]:
+        count, keyed = self._samples * self._draws, draws.ndim == 2
+        feeds = {SIGMA: sigma.reshape(count, -1).astype(np.float32)}
+        if keyed:
+            feeds[noise.STARTS] = noise.starts(draws)
+        else:
+            feeds[NOISE] = draws.reshape(count, *draws.shape[2:]).astype(np.float32, copy=False)
+        if (keyed, gradient) not in self._bound:
+            self._bound[keyed, gradient] = self._bind(self._compile(keyed, gradient), gradient)
+        results = self._bound[keyed, gradient](feeds, np.ones(self._samples, bool) if active is None else active)
+        return [result.reshape(self._samples, self._draws, *result.shape[1:]) for result in results]
 
-            def run_chunk(i: int) -> None:
-                parts = bound[i]({"kq:noise": take(noise, chunks[i]), "kq:sigma": take(sigma, chunks[i])})
-                for result, part in zip(results, parts, strict=True):
-                    result[chunks[i]] = part
+    def _bind(self, compiled: Compiled, gradient: bool) -> "Bound":
+        # The other graph's kernels round otherwise, and across a quantiser's steps that would count as distortion.
+        own_rounding = gradient and self._method == STRAIGHT_THROUGH
+        resident = self._resident | {REFERENCE: self._features(compiled) if own_rounding else self._reference}
+        return Bound(compiled, resident, self._draws, outputs=1 + gradient)
 
-            self.device.map(run_chunk, [i for i, own in enumerate(owners) if active is None or active[own].any()])
-            return [result.reshape(self._samples, self._draws, *result.shape[1:]) for result in results]
 
-        return run
+class Bound:
+    """A step's graph with the samples on the device. As samples finish, the others move up to keep each run full."""
+
+    def __init__(self, compiled: Compiled, resident: Feeds, draws: int, outputs: int) -> None:
+        self._compiled, self._resident, self._draws, self._outputs = compiled, resident, draws, outputs
+        self._active = np.zeros(0, bool)
+        self._runs: list[tuple[np.ndarray, Callable[[Feeds], list[np.ndarray]]]] = []
+
+    def __call__(self, feeds: Feeds, active: np.ndarray) -> list[np.ndarray]:
+        if not np.array_equal(active, self._active):
+            self._active, self._runs = active.copy(), []
+            wanted = np.flatnonzero(active.repeat(self._draws))
+            for chunk in self._compiled.chunks(len(wanted)):
+                held = {name: take(value, wanted[chunk] // self._draws) for name, value in self._resident.items()}
+                self._runs.append((wanted[chunk], self._compiled.session.bind(held, self._outputs)))
+        results = [np.zeros(len(feeds[SIGMA])), np.zeros(feeds[SIGMA].shape)][: self._outputs]
+
+        def run(rows_and_graph: tuple[np.ndarray, Callable[[Feeds], list[np.ndarray]]]) -> None:
+            rows, graph = rows_and_graph
+            for result, part in zip(results, graph({name: take(x, rows) for name, x in feeds.items()}), strict=True):
+                result[rows] = part
+
+        self._compiled.session.device.map(run, self._runs)
+        return results

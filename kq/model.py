@@ -162,7 +162,8 @@ class Model:
             weights = weights.reshape((1,) * (len(target.shape) - weights.ndim) + weights.shape)
             weights = np.broadcast_to(weights, (_count(feeds), *weights.shape[1:]))
         way = self.gradient_method(layer, at=at, gradients=gradients)
-        return Distortion(self._compile, feeds, target, self.layer(at or self.entry), units, draws, weights, way)
+        site, real = self.layer(at or self.entry), self.real_positions(feeds, at or self.entry)
+        return Distortion(self._compile, feeds, target, site, units, draws=draws, weights=weights, real=real, method=way)
 
     def gradient_method(self, layer: str, *, at: str | None = None, gradients: Gradients = "auto") -> str:
         """How `distortion` gets its shares: "reverse mode", "straight-through" or "forward passes only"."""

@@ -13,6 +13,8 @@ from kq.graph.lower import LOWERINGS
 from kq.graph.trace import Tracer
 from kq.runtime import Device, Session
 
+DEVICE = Device.choose()  # where there is a GPU, every rule is checked on it
+
 
 def normal(*shape, seed=0, scale=1.0):
     return (scale * np.random.default_rng([seed, *shape]).normal(size=shape)).astype(np.float32)
@@ -37,12 +39,13 @@ def reference(model):
 def trace(model, x, *, gradient=False):
     loaded = read(model)
     op = Builder(loaded.opset_imports)
+    op.for_cpu = DEVICE.gpu is None
     source = op.input("x", x.shape, x.dtype)
     return source, Tracer(op, lowerings(RULES) if gradient else LOWERINGS).run(loaded.graph, [source])[0]
 
 
 def evaluate(tensors, x):
-    return Session(tensors[0].op.program(tensors), Device()).run({"x": x})
+    return Session(tensors[0].op.program(tensors), DEVICE).run({"x": x})
 
 
 def operators(tensor):

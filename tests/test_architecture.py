@@ -8,7 +8,7 @@ import kq
 PACKAGE = Path(kq.__file__).parent
 # From the top down, as in docs/architecture.md. A part may import only from those after it.
 PARTS = """__main__ cli metrics _public testing studies api engine hooks fitting perturb contract options
-model passes distortion compiler autodiff convert demo report graph data runtime result signature
+model passes distortion noise compiler autodiff convert demo report graph data runtime result signature
 errors""".split()  # noqa: SIM905
 FRAMEWORKS = {"torch", "tensorflow", "keras", "tf2onnx", "jax", "flax", "jax2onnx", "transformers"}
 FILES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")

@@ -30,7 +30,8 @@ def origins(x: Tensor) -> set[str]:
 
 
 def is_blocked(x: Tensor) -> bool:
-    return x.ndim == 4 and x.shape[1] % BLOCK == 0 and x.dtype == np.float32 and origins(x) <= BLOCKED
+    fits = x.op.for_cpu and x.ndim == 4 and x.shape[1] % BLOCK == 0 and x.dtype == np.float32
+    return fits and origins(x) <= BLOCKED
 
 
 def to_blocked(x: Tensor, *bias: Tensor) -> Tensor:

@@ -16,13 +16,13 @@ LONGEST_TILE = len(POINTS) - 1
 
 
 def rewrite(op: Builder, start: int = 0) -> None:
-    """Speed up the convolutions on a finished tape, from `start` on.
+    """Speed up the convolutions on a finished tape, from `start` on. On a GPU that is cuDNN's job.
 
     Rounding then moves some features across a kink. So leave a forward pass alone unless its input holds noise anyway.
     """
     op.tape, calls = op.tape[:start], op.tape[start:]
     for call in calls:
-        if call.op_type == "Conv" and _pays(call):
+        if op.for_cpu and call.op_type == "Conv" and _pays(call):
             x, w, *bias = call.reads
             op.redirect(call, to_blocked(_convolve(x, w.value), *bias))
         op.tape.append(call)

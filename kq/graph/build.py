@@ -149,6 +149,7 @@ class Builder:
     def __init__(self, opsets: Mapping[str, int] | None = None) -> None:
         self.opsets = dict(opsets or {"": OPSET})
         self.tape: list[Call] = []
+        self.for_cpu = True  # whether to choose the forms that are quickest there, among those with the same values
         self._names = (f"kq:{number}" for number in itertools.count())
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:

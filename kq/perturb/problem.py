@@ -166,7 +166,7 @@ class NoiseSolver:
         step = model.distortion(
             batch.inputs, layer, units.index, draws=draws, at=self.at, weights=weights, gradients=self.gradients
         )
-        return Trial(step, batch, site.axes[1:], None if real is None else real.reshape(len(batch), -1), scale, draws)
+        return Trial(step, batch, scale, draws)
 
 
 @dataclass(frozen=True, eq=False)

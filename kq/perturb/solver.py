@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kq.perturb.draws import Noise, Trial
+from kq.perturb.draws import Trial
 from kq.perturb.units import Units
 
 CHAINS = 2
@@ -134,7 +134,7 @@ def equal_shares(
 ) -> Optimum:
     """Each active sample runs until its own error is small enough, so none depends on the rest of its batch."""
     samples, steps = len(start), max(1, passes // trial.draws)
-    chains, noise, active = Chains(units, trial.scale > 0, start, cap), Noise(trial, "solve"), active.copy()
+    chains, keys, active = Chains(units, trial.scale > 0, start, cap), trial.keys("solve"), active.copy()
     levels, gap, error = np.full((3, *start.shape), np.nan)
     result = Optimum(levels, gap, error, np.ones(samples), np.zeros(samples, bool), np.zeros(samples, int))
     history = [chains.estimate()] * 2
@@ -142,7 +142,7 @@ def equal_shares(
     for t in range(1, steps + 1):
         if not active.any():
             break
-        distortion, shares = trial.step(noise(active), trial.sigma(np.minimum(chains.levels, cap)), active)
+        distortion, shares = trial.step(next(keys), trial.sigma(np.minimum(chains.levels, cap)), active)
         spent = distortion.reshape(samples, CHAINS, -1).mean(axis=2) / budget[:, None]
         shares = shares[..., : units.count].reshape(samples, CHAINS, -1, units.count).mean(axis=2)
         chains.advance(t, spent[..., None], shares / budget[:, None, None])

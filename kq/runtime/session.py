@@ -177,6 +177,7 @@ def cuda_problem(gpu: int = 0) -> str:
         return "the CPU build of onnxruntime is installed where onnxruntime-gpu should be"
     with contextlib.redirect_stdout(io.StringIO()):  # it prints its failures, and stdout is for results
         ort.preload_dlls()
+    ort.set_default_logger_severity(3)  # else each graph warns that CUDA is no plugin
     return self_test(Device(gpu))
 
 

@@ -56,7 +56,7 @@ class Window:
 
     def collect(self, image: Tensor, w: Tensor | np.ndarray, group: int) -> Tensor:
         """From the image to the positions: a convolution."""
-        return _corner(image.op.Conv(image, w, group=group, **self.attributes), self.positions)
+        return _crop(image.op.Conv(image, w, group=group, **self.attributes), self.positions)
 
     def spread(self, g: Tensor, w: Tensor, group: int) -> Tensor:
         """From the positions back to the image: the transpose of `collect`.
@@ -71,8 +71,7 @@ class Window:
         strided = (self.strides > 1).any()
         depthwise = g.ndim == 4 and g.shape[1] == group and group % BLOCK == 0 and (self.strides <= 2).all()
         if not w.is_constant or (pads < 0).any() or (strided and not depthwise):
-            short = np.maximum(-self.after, 0).tolist()
-            return op.ConvTranspose(g, w, group=group, output_padding=short, **self.attributes)
+            return self._transposed(g, w, group)
         if strided:
             comb = np.zeros(self.positions * self.strides)
             comb[:: self.strides[0], :: self.strides[1]] = 1
@@ -81,17 +80,25 @@ class Window:
         flipped = np.flip(swapped, tuple(range(3, swapped.ndim))).reshape(-1, *swapped.shape[2:])
         return op.Conv(g, flipped, group=group, dilations=self.dilations.tolist(), pads=pads.tolist())
 
+    def _transposed(self, g: Tensor, w: Tensor, group: int) -> Tensor:
+        """CUDA leaves a ConvTranspose to the CPU unless it pads both ends alike, so any difference is cut off after."""
+        pads = np.minimum(self.before, self.after + self.strides - 1)
+        attributes = self.attributes | {"pads": pads.tolist() * 2}
+        short = np.maximum(pads - self.after, 0).tolist()
+        image = g.op.ConvTranspose(g, w, group=group, output_padding=short, **attributes)
+        return _crop(image, self.image, self.before - pads)
+
     def correlate(self, image: Tensor, g: Tensor, group: int) -> Tensor:
         """The gradient of `collect` by its kernel: a convolution in which the samples act as channels."""
         (samples, channels), size = image.shape[:2], image.shape[2:]
         stacked = image.reshape(samples, group, channels // group, *size).transpose(2, 1, 0, *range(3, image.ndim + 1))
         attributes = self.attributes | {"strides": self.dilations.tolist(), "dilations": self.strides.tolist()}
         stacked = stacked.reshape(channels // group, group * samples, *size)
-        return _corner(g.op.Conv(stacked, g.moveaxis(0, 1), group=group, **attributes), self.kernel).moveaxis(0, 1)
+        return _crop(g.op.Conv(stacked, g.moveaxis(0, 1), group=group, **attributes), self.kernel).moveaxis(0, 1)
 
 
-def _corner(x: Tensor, size: np.ndarray) -> Tensor:
-    return x if x.shape[2:] == tuple(size) else x.op.Slice(x, 0 * size, size, list(range(2, x.ndim)))
+def _crop(x: Tensor, size: np.ndarray, start: np.ndarray | int = 0) -> Tensor:
+    return x if x.shape[2:] == tuple(size) else x.op.Slice(x, start + 0 * size, start + size, list(range(2, x.ndim)))
 
 
 def _absorb_factor(g: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
