@@ -19,12 +19,13 @@ from kq.signature import Role
 PERIODS = np.array([8191, 8209])  # two primes, so that a key picks both rows and a long draw never repeats itself
 WIDTH = 32  # of a row: enough that gathering is as quick as copying
 KEYS = int(PERIODS.prod())
+STRIDE = round(KEYS * (math.sqrt(5) - 1) / 2)  # the golden ratio sets neighbouring keys far apart
 STARTS, PLACES = "kq:starts", "kq:places"
 
 
 def starts(keys: np.ndarray) -> np.ndarray:
     """The input STARTS. They count from the tables' ends, so that reading on wraps round."""
-    return keys.astype(np.int64).reshape(-1, 1) % PERIODS - PERIODS
+    return keys.astype(np.int64).reshape(-1, 1) % KEYS * STRIDE % PERIODS - PERIODS
 
 
 def places(real: np.ndarray) -> np.ndarray:
