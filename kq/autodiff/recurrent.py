@@ -11,8 +11,9 @@ from kq.graph.lower import time_first
 from kq.graph.trace import Lowering
 
 Activation = Callable[[Tensor], Tensor]
-Step = Callable[..., tuple[Tensor, ...]]  # the projected input and the states, to the next states
+Step = Callable[..., tuple[Tensor, ...]]  # a step's number and the states, to the next states
 
+WRITE, READ, FORGET = range(3)  # the order of an LSTM's gates
 # Each activation that takes parameters, with their defaults
 ALPHAS = {"Affine": 1.0, "LeakyRelu": 0.01, "ThresholdedRelu": 1.0, "ScaledTanh": 1.0, "HardSigmoid": 0.2, "Elu": 1.0}
 BETAS = {"Affine": 0.0, "ScaledTanh": 1.0, "HardSigmoid": 0.5}
@@ -21,9 +22,11 @@ ACTIVATIONS = {name.lower(): name for name in ("Relu", "Tanh", "Sigmoid", "Softs
 
 @dataclass
 class Cell:
-    """The parameters of one direction."""
+    """One direction. Gates that share an activation stay one tensor until after it, which takes fewer nodes a step."""
 
     op: Builder
+    x: Tensor  # (steps, batch, features)
+    projection: Tensor  # (features, gates * hidden)
     recurrence: Tensor  # (hidden, gates * hidden)
     input_bias: Tensor
     recurrent_bias: Tensor
@@ -38,41 +41,52 @@ class Cell:
         """Cut the last axis into so many hidden sizes each."""
         return self.op.Split(x, [part * self.recurrence.shape[0] for part in parts], axis=-1, outputs=len(parts))
 
-    def rnn(self) -> tuple[Tensor, Step]:
-        """The bias that can be added to the input ahead of the loop, and one step."""
-        return self.input_bias + self.recurrent_bias, lambda x, h: (self.gate(0, x + h @ self.recurrence),)
+    def projected(self, bias: Tensor, *parts: int) -> list[list[Tensor]]:
+        """The input's term in each part at each step, from one product a part."""
+        steps, batch, features = self.x.shape
+        rows = self.x.reshape(steps * batch, features)
+        pairs = zip(self.split(self.projection, *parts), self.split(bias, *parts), strict=True)
+        return [self.op.Split(rows @ w + b, [batch] * steps, outputs=steps) for w, b in pairs]
 
-    def gru(self, linear_before_reset: int = 0) -> tuple[Tensor, Step]:
+    def rnn(self) -> Step:
+        [inputs] = self.projected(self.input_bias + self.recurrent_bias, 1)
+        return lambda t, h: (self.gate(0, inputs[t] + h @ self.recurrence),)
+
+    def gru(self, linear_before_reset: int = 0) -> Step:
         to_gates, to_candidate = self.split(self.recurrence, 2, 1)
         gate_bias, candidate_bias = self.split(self.recurrent_bias, 2, 1)
+        early = self.op.zeros(candidate_bias.shape) if linear_before_reset else candidate_bias
+        for_gates, for_candidate = self.projected(self.input_bias + self.op.Concat(gate_bias, early, axis=0), 2, 1)
 
-        def step(x: Tensor, h: Tensor) -> tuple[Tensor]:
-            for_gates, for_candidate = self.split(x, 2, 1)
-            update, reset = self.split(self.gate(0, for_gates + h @ to_gates), 1, 1)
+        def step(t: int, h: Tensor) -> tuple[Tensor]:
+            update, reset = self.split(self.gate(0, for_gates[t] + h @ to_gates), 1, 1)
             past = reset * (h @ to_candidate + candidate_bias) if linear_before_reset else (reset * h) @ to_candidate
-            candidate = self.gate(1, for_candidate + past)
+            candidate = self.gate(1, for_candidate[t] + past)
             return (candidate + update * (h - candidate),)
 
-        early = self.op.zeros(candidate_bias.shape) if linear_before_reset else candidate_bias
-        return self.input_bias + self.op.Concat(gate_bias, early, axis=0), step
+        return step
 
-    def lstm(self, input_forget: int = 0) -> tuple[Tensor, Step]:
+    def lstm(self, input_forget: int = 0) -> Step:
+        to_gates, to_candidate = self.split(self.recurrence, 3, 1)
+        for_gates, for_candidate = self.projected(self.input_bias + self.recurrent_bias, 3, 1)
         peepholes = self.split(self.peepholes, 1, 1, 1) if self.peepholes else None
 
-        def step(x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-            def peeping(gate: Tensor, which: int, state: Tensor) -> Tensor:
-                return self.gate(0, gate + peepholes[which] * state if peepholes else gate)
+        def step(t: int, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+            together = for_gates[t] + h @ to_gates
+            gates = self.split(together if peepholes else self.gate(0, together), 1, 1, 1)
 
-            write, read, forget, candidate = self.split(x + h @ self.recurrence, 1, 1, 1, 1)
-            write = peeping(write, 0, c)
-            c = (1 - write if input_forget else peeping(forget, 2, c)) * c + write * self.gate(1, candidate)
-            return peeping(read, 1, c) * self.activations[2](c), c
+            def opened(which: int, state: Tensor) -> Tensor:
+                return self.gate(0, gates[which] + peepholes[which] * state) if peepholes else gates[which]
 
-        return self.input_bias + self.recurrent_bias, step
+            write, candidate = opened(WRITE, c), self.gate(1, for_candidate[t] + h @ to_candidate)
+            c = (1 - write if input_forget else opened(FORGET, c)) * c + write * candidate
+            return opened(READ, c) * self.activations[2](c), c
+
+        return step
 
 
 def _unrolled(
-    kind: Callable[..., tuple[Tensor, Step]],
+    kind: Callable[..., Step],
     default_activations: list[str],
     op: Builder,
     x: Tensor,
@@ -101,26 +115,25 @@ def _unrolled(
     starts = [unstack(state or op.zeros((directions, batch, hidden)), 0) for state in initial]
     outputs, ends = [], []
     for side in range(directions):
+        projection, recurrence = (op.Gather(matrix, side).transpose(1, 0) for matrix in (w, r))
         biases = unstack(op.Gather(bias, side).reshape(2, width) if bias else op.zeros((2, width)), 0)
         own = peepholes and op.Gather(peepholes, side)
-        cell = Cell(op, op.Gather(r, side).transpose(1, 0), biases[0], biases[1], own, functions[side * count :], clip)
-        early_bias, step = kind(cell, **options)
-        projected = x.reshape(steps * batch, x.shape[2]) @ op.Gather(w, side).transpose(1, 0) + early_bias
-        inputs = op.Split(projected, [batch] * steps, outputs=steps)
+        cell = Cell(op, x, projection, recurrence, biases[0], biases[1], own, functions[side * count :], clip)
         order = range(steps)[:: -1 if side or direction == "reverse" else 1]
-        y, states = _run(step, inputs, [start[side] for start in starts], order, lengths and lengths.reshape(batch, 1))
+        y, states = _run(kind(cell, **options), [start[side] for start in starts], order, lengths)
         outputs.append(op.Concat(*y, axis=0).reshape(steps, batch, hidden))
         ends.append(states)
     return stack(outputs, 1), *(stack(states, 0) for states in zip(*ends, strict=True))
 
 
 def _run(
-    step: Step, inputs: list[Tensor], states: Sequence[Tensor], order: range, lengths: Tensor | None
+    step: Step, states: Sequence[Tensor], order: range, lengths: Tensor | None
 ) -> tuple[list[Tensor], Sequence[Tensor]]:
     """Past the end of its sequence, a sample keeps its states and puts out zeros."""
-    op, outputs = inputs[0].op, {}
+    op, outputs = states[0].op, {}
+    lengths = lengths and lengths.reshape(-1, 1)
     for t in order:
-        new = step(inputs[t], *states)
+        new = step(t, *states)
         if lengths is None:
             states, outputs[t] = new, new[0]
         else:

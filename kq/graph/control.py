@@ -1,13 +1,12 @@
 """Unrolls loops and inlines branches, wherever the constants and the shapes decide what runs."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from kq.graph.build import SHAPE_ARGUMENT_SIZE, UNKNOWN, Builder, Tensor
-from kq.graph.trace import Body, Lowering, Type, keep, type_of
+from kq.graph.trace import Body, Type, keep, type_of
 from kq.runtime import run_once
 
 MOST_STEPS = 4096  # a longer loop stays one node
@@ -51,7 +50,8 @@ def scan(
         columns.append(unstack(x, axis)[::order])
     for items in zip(*columns, strict=True):
         results = body(*states, *items)
-        states = _settled(op, results[: len(states)])
+        states = results[: len(states)]
+        _settle(op, states)
         rows.append(results[len(states) :])
     written = zip(zip(*rows, strict=True), layouts(scan_output_axes, scan_output_directions, len(rows[0])), strict=True)
     return *states, *(stack(column[::order], axis) for column, (axis, order) in written)
@@ -59,7 +59,8 @@ def scan(
 
 def stack(items: Sequence[Tensor], axis: int) -> Tensor:
     op = items[0].op
-    return op.Concat(*(op.Unsqueeze(item, [axis]) for item in items), axis=axis)
+    parts = [op.Unsqueeze(item, [axis]) for item in items]
+    return op.Concat(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
 def unstack(x: Tensor, axis: int) -> list[Tensor]:
@@ -72,45 +73,23 @@ def _unrolled(op: Builder, trips: Tensor | None, going: Tensor, states: Sequence
     limit = ENDLESS if trips is None else trips.value.item()
     if MOST_STEPS < limit < ENDLESS:
         raise NotImplementedError
-    body.tracer.lowerings = {**body.tracer.lowerings, "Gather": _step_reader()}
     rows: list[list[Tensor]] = []
     while len(rows) < limit and going.value.item():
         if len(rows) == MOST_STEPS:
             raise NotImplementedError
         results = body(op.constant(len(rows), np.int64), going, *states)
-        going, *states = _settled(op, results[: 1 + len(states)])
+        going, *states = results[: 1 + len(states)]
+        _settle(op, [going, *states])
         rows.append(results[1 + len(states) :])
     return *states, *(stack(column, 0) for column in zip(*rows, strict=True))
 
 
-def _step_reader() -> Lowering:
-    """Gather, for a loop that reads one step of a tensor after another.
-
-    The gradient of each Gather is as large as the whole tensor, which is quadratic in all. That of one Split is not.
-    """
-    seen: set[Tensor] = set()
-    steps = functools.cache(unstack)
-
-    def gather(op: Builder, x: Tensor, index: Tensor, *, axis: int = 0) -> Tensor:
-        again = x in seen
-        seen.add(x)
-        if not again or x.is_constant or not x.is_static or index.ndim > 1 or index.size != 1:
-            raise NotImplementedError
-        position = index.value.item()
-        if not -x.shape[axis] <= position < x.shape[axis] <= MOST_STEPS:
-            raise NotImplementedError
-        item = steps(x, axis)[position]
-        return op.Unsqueeze(item, [axis]) if index.ndim else item
-
-    return gather
-
-
-def _settled(op: Builder, values: Sequence[Any]) -> list[Any]:
+def _settle(op: Builder, values: Sequence[Any]) -> None:
     """Work out counters at once, or each step would evaluate them from the start of the loop."""
     tensors = [x for x in values if isinstance(x, Tensor) and x.is_constant and x.known is None]
-    small = [x for x in tensors if x.size <= SHAPE_ARGUMENT_SIZE]
-    arrays = dict(zip(map(id, small), run_once(op.program(small), {}) if small else [], strict=True))
-    return [op.constant(arrays[id(x)], x.dtype) if id(x) in arrays else x for x in values]
+    if small := [x for x in tensors if x.size <= SHAPE_ARGUMENT_SIZE]:
+        for x, array in zip(small, run_once(op.program(small), {}), strict=True):
+            x.known = array
 
 
 def _loop_types(op: Builder, states: Sequence[Any], body: Body) -> list[Type]:

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from kq.graph import control, functions
+from kq.graph import control, functions, steps
 from kq.graph.build import UNKNOWN, Builder, Tensor
 from kq.graph.trace import Items, Lowering, keep
 
 LARGE_WEIGHT = 2**16
 
 LOWERINGS: dict[str, Lowering] = {"If": control.branch, "Loop": control.loop, "Scan": control.scan}
+LOWERINGS |= {"Gather": steps.gather, "Slice": steps.slice_}
 LOWERINGS |= dict.fromkeys(functions.TOO_NEW, functions.expand_if_too_new)
 
 

@@ -1,7 +1,7 @@
 """Replays a model's graph on a builder, for concrete shapes."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,7 @@ class Tracer:
     lowerings: Mapping[str, Lowering]
     taps: Mapping[str, Tap] = field(default_factory=dict)
     tensors: MutableMapping[str, Any] = field(default_factory=dict)
+    memory: dict[Hashable, Any] = field(default_factory=dict)  # what lowerings keep from one node to the next
 
     def run(self, graph: ir.Graph, inputs: Sequence[Any], wanted: Sequence[str] | None = None) -> list[Any]:
         """Trace `graph` until its outputs, or the `wanted` tensors, exist."""
@@ -170,13 +171,8 @@ def needed(graph: ir.Graph, wanted: Sequence[str]) -> list[ir.Node]:
 
 def reads(node: ir.Node) -> list[str]:
     """The names of all the tensors that a node reads, inside its subgraphs too."""
-    return [value.name for value in node.inputs if value and value.name] + list(outer_names(node))
-
-
-def outer_names(node: ir.Node) -> Iterator[str]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield from _free_names(attribute.value)
+    bodies = (attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH)
+    return [x.name for x in node.inputs if x and x.name] + [name for body in bodies for name in _free_names(body)]
 
 
 def _free_names(graph: ir.Graph) -> list[str]:

@@ -57,14 +57,43 @@ def test_a_loop_that_is_too_long_still_runs(name, monkeypatch):
     np.testing.assert_allclose(forward(looping, X), reference(looping)(X), atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["while", "list"])
+def unrolled(reader, steps):
+    """A loop that the exporter has written out. It reads the last step by a negative index."""
+    reads = {"gather": "Gather <axis = 1> (x, t{t})", "slice": "Slice(x, t{t}, t{u}, second)"}[reader]
+    cell = "a{t} = " + reads + "  b{t} = Add(a{t}, h{t})  h{u} = Sin(b{t})  "
+    nodes = "".join(cell.format(t=t, u=t + 1) for t in range(steps))
+    indices = {f"t{t}": [t] for t in range(steps + 1)} | {f"t{steps - 1}": [-1]}
+    return model(f"h0 = Gather(w, zero)  {nodes}  y = Neg(h{steps})", **indices)
+
+
+@pytest.mark.parametrize("reader", ["gather", "slice"])
+def test_a_loop_that_was_exported_unrolled(reader):
+    check(unrolled(reader, 7), normal(2, 7, 3))
+
+
+@pytest.mark.parametrize("name", ["while", "list", "gather", "slice"])
 def test_the_work_of_a_gradient_is_linear_in_the_steps(name):
     def values_computed(steps):
-        x, y = trace(model(*LOOPS[name]), normal(2, steps, 3), gradient=True)
+        looping = model(*LOOPS[name]) if name in LOOPS else unrolled(name, steps)
+        x, y = trace(looping, normal(2, steps, 3), gradient=True)
         backward(y, y, [x], RULES)
         return sum(output.size for call in y.op.tape for output in call.outputs)
 
     assert values_computed(80) < 4.4 * values_computed(20)
+
+
+def test_a_weights_gradient_passes_through_a_state_that_no_input_reaches():
+    decaying = model(
+        """start = Gather <axis = 1> (x, zero)  gain = Neg(v)
+        last, y = Loop(three, yes, gain, start) <body = step (int64 t, bool on, float[3] g, float[?, 3] h)
+            => (bool more, float[3] smaller, float[?, 3] next) {
+                more = Identity(on)  smaller = Mul(g, v)  next = Add(h, g) }>""",
+        rank=2,
+        three=3,
+        v=W[0],
+    )
+    found = kq.load(decaying).gradient(X, np.ones((2, 3)), wrt="v")
+    np.testing.assert_allclose(found, -2 * (1 + 2 * W[0] + 3 * W[0] ** 2), rtol=1e-5)
 
 
 def test_a_loop_that_the_data_ends_runs_forwards_only():

@@ -61,6 +61,6 @@ def test_the_batch_first_layout_which_onnxruntime_lacks(kind):
     check(model, X.swapaxes(0, 1).copy(), lambda x: time_first(x.swapaxes(0, 1).copy()).transpose(2, 0, 1, 3))
 
 
-def test_only_a_graph_with_a_gradient_is_unrolled_and_it_projects_its_input_once():
+def test_only_a_graph_with_a_gradient_is_unrolled_and_it_projects_its_input_ahead_of_the_steps():
     assert "LSTM" in operators(trace(recurrent("LSTM"), X)[1])
-    assert operators(trace(recurrent("LSTM"), X, gradient=True)[1]).count("MatMul") == STEPS + 1
+    assert operators(trace(recurrent("LSTM"), X, gradient=True)[1]).count("MatMul") == 2 * (STEPS + 1)
