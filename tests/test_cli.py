@@ -4,20 +4,17 @@ import sys
 
 import numpy as np
 import pytest
+from command_line import run
 from PIL import Image
 
 import kq
-from kq import cli
 from kq.engine import tasks
 
 
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """Run the command in this process, in a folder with a model, pictures and masks."""
+@pytest.fixture(autouse=True)
+def folder(monkeypatch, tmp_path):
+    """The working folder has a model, pictures and masks."""
     monkeypatch.chdir(tmp_path)
-    log = cli.logging.getLogger("kq")
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(log, name, getattr(log, name))
     batch = kq.demo.data(3).prepare(kq.load(kq.demo.MODEL).signature).batch([0, 1, 2])
     for folder, pictures in (("pictures", batch.inputs[:, 0]), ("masks", batch.masks)):
         (tmp_path / folder).mkdir()
@@ -25,16 +22,8 @@ def run(monkeypatch, capsys, tmp_path):
             Image.fromarray((picture.astype(float) * 255).round().astype(np.uint8)).save(f"{folder}/{i}.png")
     (tmp_path / "model.onnx").write_bytes(kq.demo.MODEL.read_bytes())
 
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["kq", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
 
-    return run
-
-
-def test_measure_prints_a_table_and_writes_a_page(run, tmp_path):
+def test_measure_prints_a_table_and_writes_a_page(tmp_path):
     line = "measure model.onnx pictures --masks masks -m sid -m knowledge_points --layers stem,block1 -o run"
     code, out, err = run(line)
     assert code == 0
@@ -45,14 +34,14 @@ def test_measure_prints_a_table_and_writes_a_page(run, tmp_path):
     assert run("report run")[1] == out
 
 
-def test_the_command_gives_the_librarys_numbers(run):
+def test_the_command_gives_the_librarys_numbers():
     _, out, _ = run("measure model.onnx pictures --set sid.noise=0.2 --layers stem --seed 3 --json")
     report = kq.measure("model.onnx", "pictures", {"sid": {"noise": 0.2}}, layers="stem", seed=3)
     assert json.loads(out)["table"][0]["value"] == report.value("sid", "entropy")
     assert report.models["demo"].provider == kq.load("model.onnx").device.provider
 
 
-def test_layers_and_metrics_are_listed(run):
+def test_layers_and_metrics_are_listed():
     layers = json.loads(run("layers model.onnx --json")[1])
     assert [layer["name"] for layer in layers if layer["default"]][:2] == ["stem", "block1"]
     assert "* block1" in run("layers model.onnx")[1]
@@ -61,7 +50,7 @@ def test_layers_and_metrics_are_listed(run):
     assert "needs: masks" in run("metrics")[1]
 
 
-def test_export_writes_the_preprocessing_and_classes_into_the_file(run, tmp_path):
+def test_export_writes_the_preprocessing_and_classes_into_the_file(tmp_path):
     (tmp_path / "mine.py").write_text("from kq.testing import image_model")
     assert run("export mine.py:image_model() -o out.onnx --preprocess symmetric --classes a,b,c")[0] == 0
     card = kq.load("out.onnx").signature.card
@@ -86,12 +75,13 @@ MISTAKES = {
     "measure model.onnx pictures --device gpu": "'cuda'",
     "measure model.onnx pictures -o model.onnx": "model.onnx",
     "export model.onnx -o model.onnx": "the model itself",
+    "export model.onnx -o out.onnx --example pictures/0.png": "0.png",
     "report pictures": "report",
 }
 
 
 @pytest.mark.parametrize("line", MISTAKES)
-def test_a_mistake_gets_one_message_before_any_long_work(run, tmp_path, monkeypatch, line):
+def test_a_mistake_gets_one_message_before_any_long_work(tmp_path, monkeypatch, line):
     (tmp_path / "damaged.onnx").write_bytes(kq.demo.MODEL.read_bytes()[:5000])
     (tmp_path / "bare.onnx").write_bytes(kq.testing.image_model().SerializeToString())
     (tmp_path / "empty").mkdir()
@@ -104,11 +94,21 @@ def test_a_mistake_gets_one_message_before_any_long_work(run, tmp_path, monkeypa
     assert MISTAKES[line] in err
 
 
-def test_the_demo_and_the_help_need_no_framework(tmp_path):
-    blocked = "import sys; sys.modules.update(dict.fromkeys({})); from kq.cli import main; main()"
-    frameworks = ["torch", "tensorflow", "keras", "jax", "transformers"]
-    command = [sys.executable, "-c", blocked.format([*frameworks, "numpy"]), "--help"]
-    assert "measure" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    subprocess.run([sys.executable, "-c", blocked.format(frameworks), "demo"], cwd=tmp_path, check=True)
+def run_without(modules, line):
+    """In a new process, in which importing any of `modules` fails."""
+    code = f"import sys; sys.modules.update(dict.fromkeys({modules.split()})); from kq.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, *line.split()], capture_output=True, text=True)
+    assert done.returncode == 0 and "left out" not in done.stderr, done.stderr
+    return done.stdout
+
+
+def test_slow_imports_wait_until_they_are_needed():
+    assert "--masks" in run_without("numpy", "measure --help")
+    slow = "matplotlib jinja2 scipy.optimize scipy.spatial scipy.ndimage scipy.stats"
+    assert "entropy" in run_without(slow, "measure model.onnx pictures --layers stem")
+
+
+def test_the_demo_needs_no_framework(tmp_path):
+    run_without("torch tensorflow keras jax transformers", "demo")
     report = kq.Report.open(tmp_path / "run")
     assert report.value("sid", "excess_concentration", "block3") > report.value("sid", "excess_concentration", "stem")

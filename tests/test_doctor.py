@@ -12,12 +12,14 @@ from kq.runtime import driver, session
 def machine(monkeypatch, tmp_path):
     """Pretend that some wheels' metadata, a build of onnxruntime and some GPUs are there."""
 
-    def make(wheels, build, gpus):
-        for wheel in wheels:
-            (folder := tmp_path / f"{wheel.replace('-', '_')}-1.32.0.dist-info").mkdir()
+    def make(wheels, build, gpus, apart=False):
+        """`wheels` are in the order of the import path, and share a folder unless they are `apart`."""
+        path = [tmp_path / (wheel if apart else "site") for wheel in wheels]
+        for wheel, site in zip(wheels, path, strict=True):
+            (folder := site / f"{wheel.replace('-', '_')}-1.32.0.dist-info").mkdir(parents=True)
             (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {wheel}\nVersion: 1.32.0\n")
         found = doctor.importlib.metadata.Distribution.discover
-        only_here = lambda **context: found(**context, path=[str(tmp_path)])  # noqa: E731
+        only_here = lambda **context: found(**context, path=list(map(str, path)))  # noqa: E731
         monkeypatch.setattr(doctor.importlib.metadata.Distribution, "discover", only_here)
         for module in (runtime, session):
             monkeypatch.setattr(module, "BUILD", build)
@@ -50,6 +52,19 @@ def test_the_gpu_wheel_over_the_cpu_wheel_works_for_now(machine):
     machine(["onnxruntime", "onnxruntime-gpu"], "gpu", 1)
     facts = doctor.examine()
     assert facts["runs on"].startswith("cuda:0") and "next update" in facts["problem"]
+
+
+def test_a_cpu_wheel_in_a_later_folder_does_no_harm(machine):
+    machine(["onnxruntime-gpu", "onnxruntime"], "gpu", 1, apart=True)
+    facts = doctor.examine()
+    assert facts["runs on"].startswith("cuda:0") and "problem" not in facts
+
+
+def test_a_cpu_wheel_in_an_earlier_folder_hides_the_gpu_wheel(machine, tmp_path):
+    machine(["onnxruntime", "onnxruntime-gpu"], "cpu", 1, apart=True)
+    facts = doctor.examine()
+    assert f"in {tmp_path.resolve() / 'onnxruntime'} hides onnxruntime-gpu" in facts["problem"]
+    assert "pip uninstall" in facts["remedy"] and "reinstall" not in facts["remedy"]
 
 
 def test_missing_libraries_get_their_own_remedy(machine, monkeypatch, capsys):

@@ -1,5 +1,7 @@
 """The command line: parses, calls the library, prints. The library is imported late, so that --help is instant."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -52,8 +54,15 @@ class _Stderr(logging.Handler):
         print(self.format(record), file=sys.stderr, flush=True)
 
 
+def _spare_the_collector() -> None:
+    """The libraries' objects live as long as the process. Scanning them, while they load and at exit, takes 0.6 s."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
+
+
 def main() -> None:
     """Results go to stdout, and all else to stderr. A user's mistake is one message, with no traceback."""
+    _spare_the_collector()
     log = logging.getLogger("kq")
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.DEBUG if os.environ.get("KQ_DEBUG") else logging.INFO)

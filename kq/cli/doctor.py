@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import platform
+from pathlib import Path
 from typing import Any
 
 import kq
@@ -38,7 +39,7 @@ def doctor(scheduler: cluster.Scheduler = None, as_json: a.Json = False) -> None
 
 
 def examine() -> dict[str, Any]:
-    cpu_wheel, gpu_wheel = _version("onnxruntime"), _version("onnxruntime-gpu")
+    cpu_wheel, gpu_wheel = _folder("onnxruntime"), _folder("onnxruntime-gpu")
     try:
         from kq import runtime
         from kq.runtime import cores, driver
@@ -46,7 +47,7 @@ def examine() -> dict[str, Any]:
         remedy = REINSTALL if gpu_wheel else "pip install --force-reinstall onnxruntime"
         raise Error(f"onnxruntime does not load: {error}. Run: {remedy}") from error
     gpus, problem = driver.gpus() or [], runtime.cuda_problem()
-    extras = [name for name, packages in EXTRAS.items() if all(map(_version, packages))]
+    extras = [name for name, packages in EXTRAS.items() if all(map(_folder, packages))]
     facts = {
         "kq": f"{kq.__version__} on Python {platform.python_version()}",
         "onnxruntime": f"{runtime.VERSION}, the {runtime.BUILD.upper()} build",
@@ -55,17 +56,21 @@ def examine() -> dict[str, Any]:
         "GPUs": ", ".join(f"cuda:{i} {gpu.name} ({gpu.memory / 2**30:.0f} GB)" for i, gpu in enumerate(gpus)) or "none",
         "runs on": f"the CPU, as {problem}" if problem else "cuda:0, which got a test graph right",
     }
-    if cpu_wheel and gpu_wheel:
+    if cpu_wheel and cpu_wheel == gpu_wheel:
         harm = "has overwritten" if runtime.BUILD == "cpu" else "shares its folder with, and at its next update breaks,"
         return facts | {"problem": f"The CPU wheel onnxruntime {harm} onnxruntime-gpu.", "remedy": REINSTALL}
+    if cpu_wheel and gpu_wheel and runtime.BUILD == "cpu":
+        hidden = f"The CPU wheel onnxruntime in {cpu_wheel} hides onnxruntime-gpu in {gpu_wheel}."
+        return facts | {"problem": hidden, "remedy": "pip uninstall -y onnxruntime, or put the second folder first"}
     if problem and gpus:
         libraries = "pip install '.[cuda]', and see that nvidia-smi shows the CUDA version that it brings, or later"
         return facts | {"problem": "The GPU goes unused.", "remedy": REINSTALL if runtime.BUILD == "cpu" else libraries}
     return facts
 
 
-def _version(distribution: str) -> str | None:
+def _folder(distribution: str) -> Path | None:
+    """Where it is installed: the first such folder on the import path."""
     try:
-        return importlib.metadata.version(distribution)
+        return Path(str(importlib.metadata.distribution(distribution).locate_file(""))).resolve()
     except importlib.metadata.PackageNotFoundError:
         return None

@@ -24,9 +24,9 @@ def export(
     classes: Annotated[str | None, Option(help="The class names in the output's order, with commas between.")] = None,
 ) -> None:
     """Write a model as an ONNX file that carries its layer names and preprocessing."""
-    from kq.data.arrays import read_npz
+    from kq.data.arrays import Mapped, read_npz
 
-    batch = example and (read_npz(example) if example.suffix == ".npz" else a.value_of(str(example)))
+    batch = example and (read_npz(example) if example.suffix == ".npz" else Mapped(example)[:])
     live = _live(source)
     kq.export(
         source if live is None else live,

@@ -1,0 +1,90 @@
+"""The options of every command that measures, and how their text becomes the library's arguments."""
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import kq
+from kq.cli import arguments as a
+from kq.cli import cluster
+from kq.errors import Error
+
+MASKS_HELP = "A folder of foreground masks named like the pictures, or a sheet of boxes."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shared:
+    metrics: Annotated[list[str] | None, Option("--metric", "-m", help="A metric to run. Repeat it for more.")] = None
+    settings: Annotated[list[str] | None, Option("--set", help="A metric's option: sid.noise=0.2. Repeatable.")] = None
+    labels: Annotated[Path | None, Option(help="A sheet of ids and classes.")] = None
+    masks: Annotated[Path | None, Option(help=MASKS_HELP)] = None
+    concepts: Annotated[Path | None, Option(help="A folder of concept maps named like the pictures.")] = None
+    limit: Annotated[int | None, Option(help="Use only the first so many samples.")] = None
+    seed: Annotated[int, Option(help="Keys every random draw.")] = 0
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:INDEX.")] = "auto"
+    threads: Annotated[int | None, Option(help="Default: one for each core.")] = None
+    scheduler: cluster.Scheduler = None
+    workers: cluster.Workers = None
+    out: a.Out = None
+    as_json: a.Json = False
+
+    def asked(self, *default: str) -> dict[str, Any]:
+        """The metrics and their options, from -m and --set."""
+        chosen: dict[str, Any] = {name: {} for name in a.split(self.metrics) or default}
+        for setting in self.settings or []:
+            key, equals, text = setting.partition("=")
+            metric, dot, option = key.strip().partition(".")
+            if not (equals and dot):
+                raise Error(f"Write --set {setting} as METRIC.OPTION=VALUE, as in sid.noise=0.2.")
+            if metric not in chosen:
+                raise Error(
+                    f"--set {setting} is for the metric {metric!r}, which is not among those to run. Add -m {metric}."
+                )
+            chosen[metric][option] = text.strip() if option == "at" else _value_of(text.strip())
+        return chosen
+
+    def dataset(self, path: Path, preprocess: str | None = None) -> "kq.Dataset":
+        return kq.Dataset.read(
+            path, labels=self.labels, masks=self.masks, concepts=self.concepts, preprocess=preprocess, limit=self.limit
+        )
+
+    def load(self, source: str) -> "kq.Model":
+        return kq.load(source, device=self.device, threads=self.threads)
+
+    def run(self, call: Callable[..., "kq.Report"], *arguments: Any, **keywords: Any) -> None:
+        """Make one of the library's measuring calls, and show its report."""
+        with cluster.executor(self.scheduler, self.workers, self.threads) as executor:
+            report = call(*arguments, **keywords, seed=self.seed, out=self.out, executor=executor)
+        a.show(report, self.out, self.as_json)
+
+
+def with_shared(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no groups of options, so it is shown the fields of `Shared` in place of the first parameter."""
+    fields = inspect.signature(Shared).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def expanded(**given: Any) -> None:
+        shared = Shared(**{name: given.pop(name) for name in fields if name in given})
+        command(shared, **given)
+
+    expanded.__signature__ = inspect.Signature([*own, *fields.values()])  # type: ignore[attr-defined]
+    return expanded
+
+
+def _value_of(text: str) -> Any:
+    """A number, a truth value, a list, the array in a .npy file, or else the text itself."""
+    if text.endswith(".npy"):
+        from kq.data.arrays import Mapped
+
+        return Mapped(Path(text))[:]
+    try:
+        return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text.lower(), text))
+    except (ValueError, SyntaxError):
+        return text
