@@ -20,6 +20,7 @@ class Quantity:
     unit: str = ""
     better: Literal["higher", "lower"] | None = None
     bounds: tuple[float, float] = (-math.inf, math.inf)  # intervals are held inside these
+    baseline: bool = False  # it only shows what chance or position gives, so no finding is drawn from it
 
 
 @dataclass(frozen=True)

@@ -98,10 +98,11 @@ def _parting(report: Contents, model: str, paired: list[_Paired]) -> Parting:
 
 
 def _paired(report: Contents, model: str) -> list[_Paired]:
-    """The differences and the agreements of maps, without the rows of metrics that take two models."""
+    """The differences and the agreements of maps, without baselines or the rows of metrics that take two models."""
     reference, paired = next(iter(report.models)), []
     for metric, info in report.metrics.items():
-        rows = [row for row in rows_of(report, metric) if not row.item]
+        baselines = {name for name, quantity in info.quantities.items() if quantity.baseline}
+        rows = [row for row in rows_of(report, metric) if not row.item and row.quantity not in baselines]
         theirs = {(row.layer, row.quantity): row.value for row in rows if row.model == reference and not row.versus}
         for row in rows:
             value = theirs.get((row.other_layer, row.quantity))

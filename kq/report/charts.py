@@ -12,6 +12,7 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -90,15 +91,14 @@ def charts_of(report: Contents, series: Series) -> Iterator[Chart]:
         yield Chart(series, view, partial(_bars, bars=bars, unit=unit, colour=colours[model]))
 
 
-def figure(charts: Sequence[Chart], *, titles: bool = True) -> Figure:
+def figure(charts: Sequence[Chart]) -> Figure:
     columns = 2 if len(charts) == 4 else min(len(charts), 3)
     rows = math.ceil(len(charts) / columns)
     with mpl.rc_context(STYLE):
         drawing = Figure((SIZE[0] * columns, SIZE[1] * rows), layout="constrained")
         for chart, panel in zip(charts, drawing.subfigures(rows, columns, squeeze=False).flat, strict=False):
             chart.draw(panel.add_subplot())
-            if titles:
-                panel.suptitle(textwrap.fill(chart.title, 48), fontsize=9, fontweight="bold")
+            panel.suptitle(textwrap.fill(chart.title, 48), fontsize=9, fontweight="bold")
     return drawing
 
 
@@ -106,7 +106,9 @@ def svg(chart: Chart) -> bytes:
     buffer = io.BytesIO()
     with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser sets the text, in its own fonts
-        figure([chart], titles=False).savefig(buffer, format="svg", transparent=True, metadata={"Date": None})
+        drawing = Figure(SIZE, layout="constrained", facecolor="none")
+        chart.draw(drawing.add_subplot(facecolor="none"))
+        FigureCanvasSVG(drawing).print_svg(buffer, metadata={"Date": None})  # savefig would draw it twice
     return buffer.getvalue()
 
 

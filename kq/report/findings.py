@@ -24,6 +24,8 @@ class Finding:
 
 def findings_of(report: Contents, series: Series) -> list[Finding]:
     """In a comparison the differences lead, and each model's own trend is an aside."""
+    if series.declared.baseline:
+        return []
     title = series.title[:1].upper() + series.title[1:]
     within, between = list(_within(report, series, title)), list(_between(report, series, title))
     if between and not report.is_timeline:

@@ -53,6 +53,7 @@ def _section(report: Contents, metric: str, map_bytes: int) -> dict[str, Any]:
     series = series_of(report, metric)
     items = [row for row in rows_of(report, metric) if row.item]
     tables, findings = tables_of(report, metric), [(one, findings_of(report, one)) for one in series]
+    findings = [(one, own) for one, own in findings if own]
     caveats = distinct(finding.caveat for _, own in findings for finding in own if not finding.aside)
     writers = {one.name: writer(one.items) for one in series}
     pictures = [(key[0], key[2], png) for key, png in report.pictures.items() if key[1] == metric]

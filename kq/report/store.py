@@ -129,7 +129,7 @@ def _put(archive: dict[str, np.ndarray], parts: tuple[object, ...], array: np.nd
 
 def _npz(arrays: Mapping[str, Any]) -> bytes:
     buffer = io.BytesIO()
-    np.savez_compressed(buffer, **arrays)
+    np.savez(buffer, **arrays)  # compressing measured floats takes many times as long, and saves a tenth
     return buffer.getvalue()
 
 

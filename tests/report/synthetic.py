@@ -59,6 +59,17 @@ def report_of(rows, arrays=None, **parts):
     return Report(table, arrays or {}, **defaults | parts)
 
 
+def assert_equal(opened, report):
+    pd.testing.assert_frame_equal(opened.table, report.table, check_exact=True)
+    assert opened.arrays.keys() == report.arrays.keys()
+    for key, array in report.arrays.items():
+        np.testing.assert_array_equal(opened.arrays[key], array, strict=True)
+    np.testing.assert_equal(list(map(vars, opened.previews)), list(map(vars, report.previews)))
+    np.testing.assert_equal(opened.provenance, report.provenance)
+    for part in ("metrics", "models", "ids", "notes", "pictures"):
+        assert getattr(opened, part) == getattr(report, part)
+
+
 def photographs(samples=12, models=("resnet18",), side=224, **parts):
     """Discs on noise. The deeper the layer and the later the model, the more it keeps the disc alone."""
     rng = np.random.default_rng(0)

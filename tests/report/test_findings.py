@@ -4,6 +4,7 @@ from report.synthetic import curve, report_of, row
 
 from kq.report import MetricInfo
 from kq.report.findings import findings_of
+from kq.report.page import page
 from kq.report.rows import series_of
 from kq.result import Quantity
 
@@ -57,6 +58,16 @@ def test_a_finding_says_what_has_not_converged_or_is_undefined():
 def test_a_signed_score_is_held_against_zero():
     metrics = {"m": MetricInfo("", {"q": Quantity("", better="higher")})}
     assert "cannot be told from zero at L0." in findings(curve([0.05, 1]), metrics=metrics)[0].evidence
+
+
+def test_a_baseline_is_tabled_but_gives_no_finding_and_no_divergence():
+    rows = [*curve([1, 2], model="a"), *curve([3, 4], model="b")]
+    rows += [r | {"versus": f"a:{r['layer']}"} for r in curve([2, 2], model="b")]
+    for baseline in (False, True):
+        metrics = {"m": MetricInfo("", {"q": Quantity("", baseline=baseline)})}
+        text = page(report_of(rows, metrics=metrics, provenance={"study": "compare"}))
+        assert "[2.90, 3.10]" in text
+        assert ('class="topic"' in text) == ("first diverges" in text) == (not baseline)
 
 
 def test_a_timeline_follows_the_deepest_layer_over_training():

@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
-from report.synthetic import curve, oddities, photographs, report_of, row, sentences
+from report.synthetic import assert_equal, curve, oddities, photographs, report_of, row, sentences
 
 from kq.errors import Error
 from kq.report import Report, check_folder, store
@@ -38,11 +37,7 @@ def test_a_saved_report_opens_equal_and_draws_the_same_page(make, tmp_path):
     report = make()
     report.save(tmp_path / "first")
     opened = Report.open(tmp_path / "first")
-    pd.testing.assert_frame_equal(opened.table, report.table, check_exact=True)
-    np.testing.assert_equal(opened.arrays, report.arrays)
-    np.testing.assert_equal(list(map(vars, opened.previews)), list(map(vars, report.previews)))
-    for part in ("metrics", "models", "ids", "provenance", "notes", "pictures"):
-        assert getattr(opened, part) == getattr(report, part)
+    assert_equal(opened, report)
     opened.save(tmp_path / "second")
     first, second = contents(tmp_path / "first"), contents(tmp_path / "second")
     assert sorted(first) == FILES
