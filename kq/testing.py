@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterable, Mapping
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -12,7 +13,6 @@ from kq import api, engine
 from kq.autodiff.check import check_rule
 from kq.contract import Metric
 from kq.data import Dataset
-from kq.model import Model
 from kq.report import Report
 
 __all__ = ["check_metric", "check_rule", "image_data", "image_model", "text_data", "text_model"]
@@ -32,26 +32,27 @@ def check_metric(
     """Run a metric on a small model, and raise AssertionError where it breaks the contract. Returns its report.
 
     It must report what it declares, with intervals and reasons, repeat its numbers exactly, give the same numbers in
-    batches of any size, and survive saving.
+    batches of any size, and survive saving. It runs on the CPU, as a GPU's rounding may differ from run to run.
     """
     [request] = engine.requests({metric: options})
     made, is_text = request.metric, "tokens" in request.metric.needs
     layers = layers or (None if model else ["hidden"] if is_text else ["first", "second"])
-    model = api.load(model or (text_model() if is_text else image_model()))
+    model = api.load(model or (text_model() if is_text else image_model()), device="cpu")
     data = data or (text_data() if is_text else image_data())
 
-    def run(model: Model, **keywords: Any) -> Report:
+    def run(**keywords: Any) -> Report:
         report = api.measure(model, data, {metric: options}, layers=layers, **keywords)
         assert not report.provenance["failures"], " ".join(report.notes)
         return report
 
     with tempfile.TemporaryDirectory() as folder:
-        report = run(model, out=folder)
+        report = run(out=folder)
         _assert_same(report, Report.open(folder), 0, "when it is saved and opened")
     _assert_rows(made, report.table)
-    _assert_same(report, run(model), 0, "on a second run. Draw random numbers from batch.rng or the seed")
+    _assert_same(report, run(), 0, "on a second run. Draw random numbers from batch.rng or the seed")
     if made.takes("batch"):
-        _assert_same(report, run(_OneAtATime.like(model)), 1e-3, "with the batch size. Key draws with batch.rng(i)")
+        with mock.patch.object(model, "batch_size", lambda x: 1):
+            _assert_same(report, run(), 1e-3, "with the batch size. Key draws with batch.rng(i)")
     return report
 
 
@@ -110,17 +111,6 @@ def _with_weights(graph: str, **shapes: tuple[int, ...]) -> onnx.ModelProto:
         weight = rng.normal(scale=np.prod(shape[1:]) ** -0.5, size=shape).astype(np.float32)
         model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
     return model
-
-
-class _OneAtATime(Model):
-    @classmethod
-    def like(cls, model: Model) -> Model:
-        single = model.on(model.device)
-        single.__class__ = cls
-        return single
-
-    def batch_size(self, x: Any) -> int:
-        return 1
 
 
 def _assert_rows(metric: Metric, table: pd.DataFrame) -> None:

@@ -8,6 +8,7 @@ import pytest
 from nets import graph, linear, pixelwise
 
 import kq
+from kq.runtime import CPU, Device
 from kq.testing import check_metric, image_data, image_model, text_data, text_model
 
 X = np.arange(12.0).reshape(6, 2)
@@ -93,6 +94,12 @@ def test_the_checker_passes_keyed_draws():
     check_metric(
         metric(lambda batch: {"value": [batch.rng(i).random() for i in range(len(batch))]}), data=image_data(6)
     )
+
+
+def test_the_checker_runs_on_the_cpu_wherever_the_model_is():
+    model = kq.load(image_model()).on(Device(gpu=0, memory=2**30))
+    report = check_metric(metric(lambda batch: {"value": batch.labels}), model=model, data=image_data(6))
+    assert [info.provider for info in report.models.values()] == [CPU]
 
 
 def test_the_jackknife_of_a_mean_gives_its_usual_interval():
