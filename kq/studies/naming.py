@@ -38,7 +38,8 @@ def named(given: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def natural(path: Path) -> list[Any]:
     """The order in which epoch2 comes before epoch10."""
-    return [int(part) if at % 2 else part.casefold() for at, part in enumerate(re.split(r"(\d+)", path.stem))]
+    stem = _trail(path)[-1]
+    return [int(part) if at % 2 else part.casefold() for at, part in enumerate(re.split(r"(\d+)", stem))]
 
 
 def check_names(what: str, names: Iterable[str], models: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from studies.subjects import installed, level, scenes, stack
 
 import kq
 from kq.metrics.learning import learning
+from kq.studies.naming import natural
 
 
 def scaled(factor, **arguments):
@@ -33,6 +34,12 @@ def test_weights_scaled_by_1_2_and_3_travel_0_1_and_2_and_lose_no_point(tmp_path
     assert [report.value("learning", name, "b") for name in learning.quantities] == [0, 0, 1]
     assert report.metrics["learning"].options == {"weights": "all floating-point initializers"}
     assert report.figure("knowledge_points", "foreground").axes[1].images[0].get_array().shape == (2, 3)
+
+
+def test_a_folders_number_may_follow_a_dot(tmp_path):
+    for name in ("step.10", "step.9"):
+        (tmp_path / name).mkdir()
+    assert natural(tmp_path / "step.9") < natural(tmp_path / "step.10")
 
 
 def test_the_equations_on_a_history_worked_by_hand():
