@@ -1,17 +1,71 @@
 import re
+import shlex
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import typer
+from command_line import run
+from nets import graph
+from PIL import Image
+
+import kq
+from kq import cli, engine
+from kq.cli.shared import Shared
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
+COMMANDS = typer.main.get_command(cli.app).commands
+NEEDS_MORE = re.compile(r"hf:|--scheduler|--workers|cuda")  # a download, a cluster or a GPU
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def title(page):
+    return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def command_lines(page):
+    """What follows `kq` on each line of the page's shell examples."""
+    script = "".join(examples(page, "sh")).replace("\\\n", "")
+    return [shlex.join(shlex.split(line, comments=True)) for line in re.findall(r"^kq (.*)", script, re.MULTILINE)]
+
+
+def parse(line, also=()):
+    """Raise unless the options exist, and the metrics with their settings. Those in `also` are taken on trust."""
+    name, *words = shlex.split(line)
+    given = COMMANDS[name].make_context(name, words).params
+    asked = Shared(metrics=given.get("metrics"), settings=given.get("settings")).asked("sid")
+    if asked := {metric: options for metric, options in asked.items() if metric not in also}:
+        engine.requests(asked)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """What the examples name: some of the demo's scenes as files, and small models of colour pictures."""
+    folder, rng = tmp_path_factory.mktemp("files"), np.random.default_rng(0)
+    for name in ("photos", "masks", "checkpoints"):
+        (folder / name).mkdir()
+    with np.load(kq.demo.SCENES) as scenes:
+        chosen = np.flatnonzero(scenes["labels"] < 2)[:20]
+        pixels, masks, labels = (scenes[key][chosen] for key in ("pixels", "masks", "labels"))
+    for i in range(len(chosen)):
+        Image.fromarray(pixels[i]).save(folder / f"photos/{i}.png")
+        Image.fromarray(masks[i].astype(np.uint8) * 255).save(folder / f"masks/{i}.png")
+    (folder / "labels.csv").write_text("id,label\n" + "".join(f"{i},{label}\n" for i, label in enumerate(labels)))
+    text = """(float[N, 3, 8, 8] x) => (float[N, 2] y) {
+        a = Conv(x, u)  block = Relu(a)  b = GlobalAveragePool(block)  c = Flatten(b)  y = MatMul(c, v)
+    }"""
+    model = graph(text, u=rng.normal(size=(8, 3, 3, 3)), v=rng.normal(size=(8, 2)))
+    for name in ("model", "float", "int8", "a", "b", "teacher", "student", "checkpoints/1", "checkpoints/2"):
+        kq.export(model, folder / f"{name}.onnx", preprocess="imagenet")
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=title)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """A page's examples run in order, in one namespace and an empty folder."""
     monkeypatch.chdir(tmp_path)
@@ -20,7 +74,32 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         exec(compile(example, str(page), "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("line", [line for page in PAGES for line in command_lines(page)])
+def test_the_command_lines_run(line, files, tmp_path, monkeypatch):
+    parse(line)
+    if not NEEDS_MORE.search(line):
+        monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
+        done = run(line)
+        assert done.code == 0, done.out + done.err
+
+
+@pytest.mark.parametrize("page", PAGES, ids=title)
+def test_the_commands_in_the_text_exist_with_their_options(page):
+    text = page.read_text()
+    for name, rest in re.findall(r"`kq ([a-z]+)([^`]*)`", text):
+        assert name in COMMANDS
+        if " -" in rest:
+            parse(name + rest, also=re.findall(r"^def (\w+)", text, re.MULTILINE))
+
+
+def test_the_reference_has_every_public_name_and_every_command_with_its_options():
+    text = (ROOT / "docs/reference.md").read_text()
+    options = {max(x.opts, key=len) for command in COMMANDS.values() for x in command.params if x.opts[0][0] == "-"}
+    names = [*(f"kq.{name}" for name in dir(kq)), *(f"kq {name}" for name in COMMANDS), *options]
+    assert [name for name in names if not re.search(rf"{re.escape(name)}\b", text)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=title)
 def test_the_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
