@@ -1,16 +1,21 @@
 """Arrays from any framework, file or loader, checked against the inputs of a model."""
 
+import math
 import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from kq.errors import Error, listing
+from kq.errors import Error
 from kq.signature import Input
+
+MAX_HELD_BYTES = 8 * 10**9  # of an .npz file or a loader, which are read whole
+MAX_SIDE = 4096  # of the picture that enters the model
 
 
 class Rows(Protocol):
@@ -42,9 +47,11 @@ class Mapped:
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
+        with zipfile.ZipFile(path) as packed:
+            _check_held(sum(member.file_size for member in packed.infolist()), str(path))
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise _unreadable(path, error) from None
 
 
@@ -82,26 +89,31 @@ def is_loader(value: Any) -> bool:
     return not plain and (isinstance(value, Iterable) or hasattr(value, "__getitem__"))
 
 
-def drain(loader: Any) -> tuple[Any, list[np.ndarray] | None]:
+def drain(loader: Any) -> tuple[Any, list[Any] | None]:
     """The inputs and labels of a DataLoader, a tf.data set or the like, from one pass, since the next may differ."""
     if hasattr(loader, "cardinality") and int(loader.cardinality()) == -1:
         raise Error("The tf.data set repeats for ever. Remove repeat(), or end it with take().")
     columns: dict[str | None, list[Any]] = defaultdict(list)
-    labels: list[np.ndarray] = []
-    for item in loader:
+    labels: list[Any] = []
+    length, held = _length(loader), 0
+    for count, item in enumerate(islice(loader, length), 1):  # Keras's iterators have a length, but never stop
         sentences = isinstance(item, list) and all(isinstance(part, str) for part in item)
         inputs, label, *_ = (*item, None) if isinstance(item, tuple | list) and not sentences else (item, None)
         parts = dict(inputs) if isinstance(inputs, Mapping) else {None: inputs}
         label = parts.pop("labels", parts.pop("label", label))
         # Copied, because a loader may fill one buffer again and again.
         arrays = {name: as_array(part, "inputs").copy() for name, part in parts.items()}
+        if label is not None:
+            label = {} if _is_compound(label) else as_array(label, "labels").copy()
+        held += sum(getattr(array, "nbytes", 0) for array in (*arrays.values(), label))
+        _check_held(held * (length or count) // count, "The loader")
         leading = next(iter(arrays.values())).shape[:1]
-        if label is None:
-            batched = bool(leading) and not hasattr(loader, "__getitem__")
-        else:
-            label = as_array(label, "labels").copy()
+        if isinstance(label, np.ndarray):
             batched = bool(leading) and label.shape[:1] == leading
-            labels.extend(label if batched else [label])
+            labels.extend(label if batched else [label[()]])
+        else:
+            batched = bool(leading) and not hasattr(loader, "__getitem__")
+            labels.extend([] if label is None else [label])
         for name, array in arrays.items():
             columns[name].extend(array if batched else [array[()]])
     return columns[None] if set(columns) <= {None} else dict(columns), labels or None
@@ -118,6 +130,9 @@ def conform(sample: np.ndarray, spec: Input) -> np.ndarray:
             f"A sample has the shape {sample.shape}, but the model's input {spec.name!r} takes {describe(spec)}. "
             + _remedy(sample.shape, spec)
         )
+    sides = [size for size, role in zip(sample.shape, spec.axes[1:], strict=True) if role == "spatial"]
+    if spec.is_image and math.prod(sides) > MAX_SIDE**2:
+        raise Error(f"It has {sides[1]} x {sides[0]} pixels, and the limit is {MAX_SIDE} x {MAX_SIDE}. Scale it down.")
     if sample.dtype.kind not in "biuf":
         raise Error(f"The input {spec.name!r} holds {sample.dtype.name} values. Give real numbers.")
     if not np.isfinite(sample).all():
@@ -139,18 +154,25 @@ def describe(spec: Input) -> str:
     return f"({sizes}), as ({', '.join(spec.axes[1:])}), after the batch axis"
 
 
-def by_input(inputs: Rows | dict[str, Rows], specs: Sequence[Input], optional: Iterable[str]) -> dict[str, Rows]:
-    """The user's arrays under the names of the model's inputs."""
-    if isinstance(inputs, dict) and len(inputs) == len(specs) == 1:
-        (inputs,) = inputs.values()
-    given = inputs if isinstance(inputs, dict) else {specs[0].name: inputs}
-    names = [spec.name for spec in specs]
-    if missing := [name for name in names if name not in given and (name not in optional or name == names[0])]:
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:  # a stream may define a length that it cannot give
+        return None
+
+
+def _is_compound(label: Any) -> bool:
+    """Whether a loader's label has several parts, as for several heads or for detection."""
+    parts = label if isinstance(label, tuple | list) else ()
+    return isinstance(label, Mapping) or any(isinstance(part, Mapping) or np.ndim(part) for part in parts)
+
+
+def _check_held(size: int, what: str) -> None:
+    if size > MAX_HELD_BYTES:
         raise Error(
-            f"The model takes {listing(names)}, but the data lacks {listing(missing)}. "
-            "Give a dict with an array for each input."
+            f"{what} is read into memory, and its {size / 1e9:.1f} GB pass the limit of {MAX_HELD_BYTES / 1e9:g} GB. "
+            "Take fewer samples, or give a .npy file or a folder of pictures, which are read a sample at a time."
         )
-    return {name: given[name] for name in names if name in given}
 
 
 def _remedy(shape: tuple[int, ...], spec: Input) -> str:

@@ -3,16 +3,16 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from kq.data import arrays, files, sheets, tokens
+from kq.data import arrays, files, keys, sheets, tokens
 from kq.data.arrays import Mapped, Rows
 from kq.data.files import Folder
-from kq.data.labels import Labels
+from kq.data.labels import Labels, attempt
 from kq.data.masks import find_maps, read_concept_names
 from kq.data.preprocess import Choice, parse
 from kq.data.samples import Samples
@@ -49,7 +49,8 @@ class Dataset:
         class_names: Sequence[str] | None = None,
         concept_names: Mapping[int, str] | None = None,
     ) -> None:
-        if any(isinstance(given, str | os.PathLike) for given in (inputs, masks, concepts)):
+        paths = type(inputs) is list and any(isinstance(item, os.PathLike) for item in inputs)
+        if paths or any(isinstance(given, str | os.PathLike) for given in (inputs, masks, concepts)):
             raise Error("Dataset takes arrays or a list of sentences. Read files with Dataset.read(path).")
         self._from_loader = arrays.is_loader(inputs)
         if self._from_loader:
@@ -60,7 +61,8 @@ class Dataset:
             inputs, own_labels = arrays.drain(inputs)
             labels = own_labels if labels is None else labels
         self._inputs = _as_inputs(inputs)
-        self._labels = None if labels is None else Labels.of(labels, class_names)
+        self._class_names = class_names
+        self._labels = None if labels is None else attempt(Labels.of, labels, class_names)
         self._maps: dict[str, Rows] = {
             kind: arrays.as_rows(maps, kind)
             for kind, maps in (("masks", masks), ("concepts", concepts))
@@ -117,22 +119,25 @@ class Dataset:
         return min(self._count(), self._limit or self._count())
 
     def __repr__(self) -> str:
-        extras = [*(["labels"] if self._labels else []), *self._maps]
+        extras = [*(["labels"] if isinstance(self._labels, Labels) else []), *self._maps]
         return f"<kq.Dataset of {len(self)} samples{' with ' if extras else ''}{', '.join(extras)}>"
 
     def prepare(self, signature: Signature) -> Samples:
         """Bind the data to a model. One pass checks every sample, so that a fault shows before any long work."""
-        notes = list(self._notes)
-        source, total = self._source(signature, notes)
+        notes, inputs, labels = list(self._notes), self._inputs, self._labels
+        if isinstance(inputs, dict):
+            inputs, labels = self._by_key(inputs, signature, notes)
+        source, total = self._source(inputs, signature, notes)
         count = min(total, self._limit or total)
-        lengths = {"labels": self._labels.values if self._labels else None, "ids": self._ids, **source.maps}
+        lengths = {"labels": labels.values if isinstance(labels, Labels) else None, "ids": self._ids, **source.maps}
         for what, rows in lengths.items():
-            # What was matched by name ends at the limit.
+            # Labels that were matched by name end at the limit.
             if rows is not None and len(rows) not in (total, count):
                 raise Error(f"There are {total} samples but {len(rows)} {what}. Give one for each sample.")
-        labels = self._labels and self._labels.take(slice(count))
-        if labels and count < total and count > 1 and len(set(labels.values.tolist())) == 1:
-            notes.append(f"The first {count} samples, which the limit keeps, are all of one class.")
+        if isinstance(labels, Labels):
+            labels = labels.take(slice(count))
+            if 1 < count < total and len(set(labels.values.tolist())) == 1:
+                notes.append(f"The first {count} samples, which the limit keeps, are all of one class.")
         ids = self._ids[:count] if self._ids else [str(n) for n in range(count)]
         return Samples(source, ids, labels, dict(self._concept_names), notes)
 
@@ -145,7 +150,7 @@ class Dataset:
             root, classes = folder.root.resolve(), folder.classes()
             data = cls(_Files(root / name for name in folder.names), ids=folder.ids())
             if classes and own_labels:
-                data._labels = Labels.parse(classes, [f"The class folder {name!r}" for name in classes])
+                data._labels = attempt(Labels.parse, classes, [f"The class folder {name!r}" for name in classes])
             if folder.skipped:
                 data._notes.append(f"Files of other kinds were left out of {path}: {listing(folder.skipped, most=3)}.")
             return data, folder.names
@@ -154,18 +159,14 @@ class Dataset:
         if suffix == ".npz":
             stored = arrays.read_npz(path)
             extras = {key: stored.pop(key) for key in ("labels", "masks", "concepts", "ids") if key in stored}
+            stored = {key: array for key, array in stored.items() if np.ndim(array)}  # a single number is a setting
             if not stored:
                 raise Error(f"{path} holds no inputs. Save them under the key 'inputs'.")
-            data = cls(stored.pop("inputs") if "inputs" in stored else stored, **extras)  # type: ignore[arg-type]
-            if stored and not isinstance(data._inputs, dict):
-                data._notes.append(
-                    f"{listing(stored)} in {path} went unused. Its keys are inputs, labels, masks, concepts."
-                )
-            return data, None
+            return cls(stored, **extras), None  # type: ignore[arg-type]
         if suffix in sheets.SUFFIXES:
             table = Table(Sheet.read(path))
             data = cls(table, ids=table.ids())
-            data._labels = table.labels(data._notes) if own_labels else None
+            data._labels = table.labels() if own_labels else None
             return data, None
         if suffix == ".txt":
             lines = [line for line in map(str.strip, sheets.read_text(path).split("\n")) if line]
@@ -176,19 +177,36 @@ class Dataset:
 
     def _attach(self, kind: str, value: Any, names: list[str]) -> None:
         if isinstance(value, Path) and value.suffix.lower() == ".npy":
-            value = Mapped(value)[:] if kind == "labels" else Mapped(value)
+            value = Mapped(value)
         by_name = isinstance(value, Path)
         if kind == "labels":
-            self._labels = Labels.read(value, names, len(self)) if by_name else Labels.of(value)
+            self._labels = attempt(Labels.read, value, names, len(self)) if by_name else attempt(Labels.of, value)
         else:
             self._maps[kind] = find_maps(value, kind, names, len(self)) if by_name else arrays.as_rows(value, kind)
 
     def _count(self) -> int:
-        return len(next(iter(self._inputs.values()), ()) if isinstance(self._inputs, dict) else self._inputs)
+        inputs = self._inputs
+        if isinstance(inputs, dict):
+            inputs = next((inputs[key] for key in keys.likely_inputs(list(inputs)) or inputs), ())
+        return len(inputs)
 
-    def _source(self, signature: Signature, notes: list[str]) -> tuple[Source, int]:
+    def _by_key(self, given: dict[str, Any], signature: Signature, notes: list[str]) -> tuple[Any, Labels | str | None]:
+        """The inputs by the model's names, and the labels. Only the model can tell whether `y` is one of its inputs."""
+        used, main = _input_keys(given, signature), signature.inputs[0].name
+        spare, labels = [key for key in given if key not in used.values()], self._labels
+        if labels is None and (found := keys.of_labels(spare, used[main])):
+            labels = f"{listing(found)} could each be them. Keep one."
+            if len(found) == 1:
+                labels = attempt(Labels.of, given[found[0]], self._class_names)
+            spare = [key for key in spare if key not in found]
+        if spare:
+            notes.append(f"The model does not take {listing(spare)}. Its input is {used[main]!r}.")
+        inputs = {name: given[key] for name, key in used.items()}
+        return inputs[main] if isinstance(inputs[main], _Text) else inputs, labels
+
+    def _source(self, inputs: Any, signature: Signature, notes: list[str]) -> tuple[Source, int]:
         """What reads the samples for this model, and how many there are before the limit."""
-        inputs, maps, main = self._inputs, self._maps, signature.inputs[0]
+        maps, main = self._maps, signature.inputs[0]
         if isinstance(inputs, _Files):
             return Pictures(inputs, self._preprocess, maps, signature), len(inputs)
         if isinstance(inputs, Table):
@@ -197,9 +215,7 @@ class Dataset:
             self._refuse_preprocess()
             return Sentences(inputs, maps, signature), len(inputs)
 
-        columns = arrays.by_input(inputs, signature.inputs, tokens.COMPANIONS if main.is_token_ids else ())
-        if isinstance(inputs, dict) and len(inputs) > len(columns):
-            notes.append(f"The model does not take {listing(name for name in inputs if name not in columns)}.")
+        columns = inputs if isinstance(inputs, dict) else dict.fromkeys(_input_keys([main.name], signature), inputs)
         shape = arrays.shape_of(columns[main.name])
         if self._from_loader and len(shape) < len(main.shape):
             raise Error(f"The loader's items lack an axis. It must give batches, each sample {arrays.describe(main)}.")
@@ -230,7 +246,7 @@ def _as_inputs(inputs: Any) -> Any:
     if isinstance(inputs, _Files | Table):
         return inputs
     if isinstance(inputs, Mapping):
-        return {str(name): arrays.as_rows(rows, "inputs") for name, rows in inputs.items()}
+        return {str(name): _as_inputs(rows) for name, rows in inputs.items()}
     if hasattr(inputs, "tolist") and np.ndim(inputs) == 1 and getattr(inputs.dtype, "kind", "f") in "OSUT":
         inputs = inputs.tolist()
     if not (isinstance(inputs, Sequence) and any(isinstance(item, str | bytes) for item in inputs)):
@@ -239,6 +255,13 @@ def _as_inputs(inputs: Any) -> Any:
         if not isinstance(item, str | bytes):
             raise Error(f"Sentence {n} is {item!r}, which is no text. Replace or remove it.")
     return _Text(item.decode() if isinstance(item, bytes) else str(item) for item in inputs)
+
+
+def _input_keys(given: Collection[str], signature: Signature) -> dict[str, str]:
+    """What goes with token ids can be worked out from them."""
+    optional = [*tokens.COMPANIONS, *([signature.padding.input] if signature.padding else [])]
+    names = [spec.name for spec in signature.inputs]
+    return keys.of_inputs(given, names, optional if signature.inputs[0].is_token_ids else ())
 
 
 def _shuffles(loader: Any) -> bool:

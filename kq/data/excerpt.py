@@ -18,7 +18,7 @@ class Excerpt(Source):
 
     @staticmethod
     def detached(sample: Sample) -> Sample:
-        """Only what a batch is made of, in dicts of its own, as padding replaces their entries."""
+        """A copy with dicts of its own, as padding replaces their entries."""
         return Sample(dict(sample.inputs), dict(sample.maps))
 
     def extended(self, samples: dict[int, Sample]) -> Self:

@@ -61,7 +61,7 @@ class Folder:
 
 
 def match(wanted: Sequence[str], offered: Sequence[str], where: Path, what: str, count: int) -> list[list[int]]:
-    """For each of the first `count` wanted names, the positions in `offered` that bear it.
+    """For each wanted name, the positions in `offered` that bear it. Only the first `count` names must have any.
 
     The same spelling wins. Otherwise extensions, case, leading zeros and leading folders do not count, as long as
     that leaves one answer.
@@ -97,7 +97,7 @@ def match(wanted: Sequence[str], offered: Sequence[str], where: Path, what: str,
         if claims[names[0]] > 1:
             rivals = listing((other for other, its in zip(wanted, found, strict=True) if names[0] in its), "or")
             raise Error(f"In {where}, {names[0]!r} could be the {what} of {rivals}. Name each one in full.")
-    return [positions[names[0]] for names in found[:count]]
+    return [positions[names[0]] if len(names) == 1 else [] for names in found]
 
 
 def _visible(name: str) -> bool:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from kq.data import sheets
-from kq.data.arrays import as_array
+from kq.data.arrays import Mapped, as_array
 from kq.data.files import match
 from kq.data.sheets import Sheet
 from kq.errors import Error, listing
@@ -19,6 +19,10 @@ from kq.signature import Signature
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "?", "-"}
 _MOST_CLASSES = 1_000_000  # above this a named label is a code, and no index
+
+
+class NotClasses(Error):
+    """Labels such as a regression's, or with gaps. Only the measures that use labels need mind."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,17 @@ class Labels:
     @classmethod
     def of(cls, labels: Any, names: Sequence[str] | None = None) -> Self:
         """From class numbers, one-hot rows or class names."""
-        array = np.atleast_1d(as_array(labels, "labels"))
+        try:
+            array = np.atleast_1d(as_array(labels[:] if isinstance(labels, Mapped) else labels, "labels"))
+        except Error as error:
+            raise NotClasses(error) from None
         if array.ndim == 2 and array.shape[1] == 1:
             array = array[:, 0]
         elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
             array = array.argmax(axis=1)
         if array.ndim != 1:
-            raise Error(f"The labels have the shape {array.shape}. Give one class number or name for each sample.")
-        cells = ["" if cell is None else str(cell).strip() for cell in array.tolist()]
+            raise NotClasses(f"The labels have the shape {array.shape}. Give one class number or name a sample.")
+        cells = [_text(cell) for cell in array.tolist()]
         parsed = cls.parse(cells, [f"Label {n}" for n in range(len(cells))])
         if names is None:
             return parsed
@@ -54,9 +61,9 @@ class Labels:
         values = [{"true": 1.0, "false": 0.0}.get(cell.lower(), sheets.number(cell)) for cell in cells]
         for cell, value, place in zip(cells, values, places, strict=True):
             if cell.lower() in _MISSING:
-                raise Error(f"{place} has no class ({cell!r}). Fill it in, or remove the sample.")
+                raise NotClasses(f"{place} has no class ({cell!r}). Fill it in, or remove the sample.")
             if value is not None and not (value.is_integer() and abs(value) < 2**53):
-                raise Error(f"{place} is {cell}, which is no class. Labels are whole numbers or class names.")
+                raise NotClasses(f"{place} is {cell}, which is no class. Labels are whole numbers or class names.")
         if None not in values:
             return cls(np.array(values, np.int64))
         spellings = {_plain(cell): cell for cell in sorted(cells, reverse=True)}
@@ -74,7 +81,7 @@ class Labels:
         words = [name for name in labels.names if sheets.number(name) is None]
         if 0 < len(words) <= len(labels.names) / 2:
             place = places[int(np.argmax(labels.values == labels.names.index(words[0])))]
-            raise Error(f"{place} is {words[0]!r}, among numbers. Use class numbers throughout, or names throughout.")
+            raise NotClasses(f"{place} is {words[0]!r}, among numbers. Use only class numbers, or only names.")
         if name_column is not None and not labels.alphabetical:
             labels = labels._named([sheet.rows[n][name_column] for n in kept], sheet.path)
         return labels.take(np.searchsorted(kept, rows))
@@ -89,7 +96,7 @@ class Labels:
             column = others[0] if len(others) == 1 else sheet.find("name")
         column = sheet.require(None if column == ids else column, "labels", ("label", "class"))
         names = sheet.find(*sheets.NAME, "class", "category")
-        found = match(wanted, sheet.column(ids), path, "label", count)
+        found = match(wanted, sheet.column(ids), path, "label", count)[:count]
         for name, rows in zip(wanted, found, strict=False):
             if len({sheet.rows[n][column] for n in rows}) > 1:
                 lines = " and ".join(str(sheet.lines[n]) for n in rows)
@@ -156,10 +163,24 @@ class Labels:
         return np.array(indices, np.int64)[inverse]
 
 
+def attempt(read: Callable[..., Labels], *arguments: Any) -> Labels | str:
+    """The labels, or why they are no classes."""
+    try:
+        return read(*arguments)
+    except NotClasses as reason:
+        return str(reason)
+
+
 def model_classes(signature: Signature) -> tuple[str, ...]:
     """The model's class names, unless they are placeholders such as LABEL_0."""
     classes = signature.card.classes
     return () if all(name.lower() in (str(n), f"label_{n}") for n, name in enumerate(classes)) else classes
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, Collection) and not isinstance(cell, str | bytes):
+        raise NotClasses("The labels have several parts. Give one class number or name a sample.")
+    return "" if cell is None else (cell.decode() if isinstance(cell, bytes) else str(cell)).strip()
 
 
 def _plain(name: str) -> str:

@@ -1,9 +1,9 @@
-"""Masks and concept maps: how they are stored, and what their values mean."""
+"""Masks, boxes and concept maps, as they are stored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -13,8 +13,6 @@ from kq.data.files import Folder, match
 from kq.data.pictures import open_picture
 from kq.data.sheets import Sheet
 from kq.errors import Error, listing
-
-Meaning = Literal["plain", "255 is ignored", "graded"]
 
 _CORNERS = (
     ("xmin", "ymin", "xmax", "ymax"),
@@ -68,15 +66,15 @@ class Boxes:
         return mask
 
 
-def find_maps(path: Path, kind: str, wanted: Sequence[str], count: int) -> Sequence[Path | Boxes]:
-    """The mask or concept map of each of the first `count` wanted names."""
+def find_maps(path: Path, kind: str, wanted: Sequence[str], count: int) -> Sequence[Path | Boxes | None]:
+    """The mask or concept map of each wanted name. Those after the first `count` may have none."""
     if kind == "masks" and path.suffix.lower() in (*sheets.SUFFIXES, ".txt"):
         return Boxes.read(path, wanted, count)
     if path.is_file() and len(wanted) == 1:
         return [path]
     folder = Folder.read(path)
     found = match(wanted, folder.names, path, "mask" if kind == "masks" else "concept map", count)
-    return [folder.root.resolve() / folder.names[rows[0]] for rows in found]
+    return [folder.root.resolve() / folder.names[rows[0]] if rows else None for rows in found]
 
 
 def read_concept_names(maps: Path) -> dict[int, str]:
@@ -107,32 +105,6 @@ def load_map(entry: Any, kind: str, shape: tuple[int, ...]) -> tuple[np.ndarray,
     if array.ndim == len(shape) + 1 and 1 in (array.shape[0], array.shape[-1]):
         array = array[0] if array.shape[0] == 1 else array[..., 0]
     return _whole(array, kind), False
-
-
-def meaning_of(values: set[int], kind: str) -> Meaning:
-    """What 255 means, from the values in all the maps together."""
-    if kind == "masks" and values == {1, 2, 3}:
-        raise Error(
-            "The masks hold 1, 2 and 3 but no 0, like a trimap. Save them with 0 for background, 1 for foreground."
-        )
-    between = {value for value in values if 0 < value < 255}
-    if max(values) != 255 or not between:
-        return "plain"
-    # Smoothed or JPEG edges come close to white, and a matting trimap has one middle grey; class numbers do neither.
-    if kind == "masks" and (max(between) >= 224 or between <= {127, 128}):
-        return "graded"
-    return "255 is ignored"
-
-
-def decode(values: np.ndarray, kind: str, meaning: Meaning) -> np.ndarray:
-    ignored = values < 0
-    if meaning == "255 is ignored":
-        ignored |= values == 255
-    if kind == "concepts":
-        return np.where(ignored, -1, values.astype(np.int32))
-    if meaning == "graded":
-        ignored |= (values == 127) | (values == 128)
-    return np.where(ignored, np.int8(-1), values > (128 if meaning == "graded" else 0))
 
 
 def _levels(image: Image.Image, kind: str, path: Path) -> np.ndarray:

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from kq.data.arrays import as_array, conform, describe
+from kq.data.arrays import MAX_SIDE, as_array, conform, describe
 from kq.data.pictures import MAX_PIXELS, flatten
 from kq.errors import Error, unknown
 from kq.signature import Input, Preprocess, Signature
-
-MAX_SIDE = 4096  # of the picture that enters the model
 
 
 class _ImageNet(Preprocess):

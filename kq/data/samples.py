@@ -5,17 +5,21 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
-from kq.data import masks, tokens
+from kq.data import tokens
 from kq.data.excerpt import Excerpt
 from kq.data.labels import Labels, model_classes
+from kq.data.legend import Legend
+from kq.data.sequences import Padder, length_of
 from kq.data.sources import Pictures, Sample, Source
+from kq.data.spread import Spread
 from kq.errors import Error, listing
-from kq.signature import Inputs, Padding
+from kq.signature import Inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,17 +54,26 @@ class Samples:
     """What `Dataset.prepare` returns. It never changes afterwards, so threads and processes can share it."""
 
     def __init__(
-        self, source: Source, ids: list[str], labels: Labels | None, concept_names: dict[int, str], notes: list[str]
+        self,
+        source: Source,
+        ids: list[str],
+        labels: Labels | str | None,
+        concept_names: dict[int, str],
+        notes: list[str],
     ) -> None:
+        """In place of labels that are no classes, `labels` is the reason."""
+        self._lacks = {}
+        if isinstance(labels, str):
+            notes.append(f"The labels are left aside. {labels}")
+            self._lacks["labels"], labels = f"and the data's are no classes. {labels}", None
         self._source, self._labels = source, labels
         self.signature, self.ids, self.concept_names, self.notes = source.signature, ids, concept_names, notes
         self.has = frozenset([*source.maps, *(["labels"] if labels else [])])
         self.labels = labels.values if labels else None
         self.class_names = tuple(name or str(n) for n, name in enumerate(labels.names)) if labels else ()
         self._main = source.main
-        self._axis = tokens.token_axis(source.main)
-        self._padding = self.signature.padding
-        self.shapes: list[tuple] = []
+        padding = self.signature.padding
+        self._padder = Padder(self.signature, padding, source.pad_id) if padding else None
         self._survey()
         ranked = labels and labels.alphabetical and len(labels.names) == self.signature.n_classes
         if ranked and not model_classes(self.signature):
@@ -69,10 +82,16 @@ class Samples:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def require(self, kind: str, user: str) -> None:
+        """Raise unless there are "labels", "masks" or "concepts" for `user`, such as a metric."""
+        if kind not in self.has:
+            cause = self._lacks.get(kind, f"and the data has none. Give them as {kind}=, or with --{kind}.")
+            raise Error(f"{user} needs {kind}, {cause}")
+
     def model_labels(self) -> np.ndarray:
         """The labels as indices into the model's output. Raises where they cannot be the model's classes."""
-        if self._labels is None:
-            raise Error("The data has no labels. Give them as labels, or sort the pictures into class folders.")
+        self.require("labels", "This measure")
+        assert self._labels
         return self._labels.for_model(self.signature)
 
     def label_name(self, i: int) -> str:
@@ -96,13 +115,13 @@ class Samples:
     def batch(self, indices: Sequence[int], *, seed: int = 0) -> Batch:
         indices = [int(i) for i in indices]
         shapes = {self.shapes[i] for i in indices}
-        if len(shapes) != 1 and not (shapes and self._padding):
+        if len(shapes) != 1 and not (shapes and self._padder):
             raise Error("A batch needs one or more samples of one length. Take its indices from groups().")
-        samples = [self._read(i, max(shapes))[0] for i in indices]
+        samples = [self._read(i, max(shapes)) for i in indices]
         inputs = {name: np.ascontiguousarray(np.stack([s.inputs[name] for s in samples])) for name in samples[0].inputs}
         maps = {
-            kind: masks.decode(np.stack([sample.maps[kind] for sample in samples]), kind, meaning)
-            for kind, meaning in self._meanings.items()
+            kind: legend.decode(np.stack([sample.maps[kind] for sample in samples]))
+            for kind, legend in self._legends.items()
         }
         return Batch(
             inputs=inputs if len(inputs) > 1 else inputs[self._main.name],
@@ -124,7 +143,7 @@ class Samples:
 
     def read(self, indices: Iterable[int]) -> dict[int, Sample]:
         """Some samples as plain arrays, for `holding`."""
-        return {i: Excerpt.detached(self._read(i)[0]) for i in indices}
+        return {i: Excerpt.detached(self._read(i, self.shapes[i])) for i in indices}
 
     def holding(self, samples: dict[int, Sample]) -> Self:
         """A copy of an outline that can also serve these samples."""
@@ -144,62 +163,44 @@ class Samples:
         """A sample's tokens, special ones included and padding left out, if it is token ids."""
         if not self._main.is_token_ids:
             return None
-        return tokens.readable(self._real(self._read(i)[0]).tolist(), self.signature.card.tokenizer)
+        return tokens.readable(self._real(self._source.sample(i)).tolist(), self.signature.card.tokenizer)
 
-    def _read(self, i: int, shape: tuple | None = None) -> tuple[Sample, tuple]:
-        """A sample at the given shape, or else at its own, and that shape."""
+    @contextmanager
+    def _naming(self, i: int) -> Iterator[None]:
         try:
-            sample = self._source.sample(i)
-            if self._axis is None:
-                return sample, ()
-            (length,) = shape or (self._length(sample),)
-            return self._pad(sample, self._padding, self._axis, length) if self._padding else sample, (length,)
+            yield
         except Error as error:
             raise Error(f"Sample {self.ids[i]!r}: {error}") from error.__cause__
 
-    def _length(self, sample: Sample) -> int:
-        assert self._axis is not None
-        length = sample.inputs[self._main.name].shape[self._axis]
-        if padding := self._padding:
-            real = padding.real(sample.inputs)
-            is_mask = padding.input == self._main.name or np.isin(sample.inputs[padding.input], (0, 1)).all()
-            if len(real) != length or not real.any() or not is_mask:
-                marks = f"{1 - padding.value} for each real token, at least one, else {padding.value}"
-                marks = "at least one of them not the padding's 0" if padding.input == self._main.name else marks
-                raise Error(f"Its {padding.input} needs {length} values: {marks}.")
-            if self._main.shape[self._axis + 1] is None:
-                length = tokens.bucket(int(np.flatnonzero(real)[-1]) + 1, self.signature.card.tokenizer)
-        if self._main.is_token_ids and length > tokens.MAX_TOKENS:
-            raise Error(f"It is longer than the limit of {tokens.MAX_TOKENS:,} tokens. Split or shorten it.")
-        return length
-
-    def _pad(self, sample: Sample, padding: Padding, axis: int, length: int) -> Sample:
-        before = sample.inputs[self._main.name].shape[axis]
-        for spec in self.signature.inputs:
-            array, along = sample.inputs[spec.name], tokens.token_axis(spec)
-            if along is not None and spec.shape[along + 1] is None and array.shape[along] == before:
-                fill = ({self._main.name: self._source.pad_id} | {padding.input: padding.value}).get(spec.name, 0)
-                sample.inputs[spec.name] = tokens.resized(array, along, length, fill)
-        along = sum(role != "channel" for role in self._main.axes[1 : axis + 1])
-        for kind, values in sample.maps.items():
-            sample.maps[kind] = tokens.resized(values.astype(np.int32), along, length, -1)
-            np.moveaxis(sample.maps[kind], along, 0)[~padding.real(sample.inputs)] = -1
-        return sample
+    def _read(self, i: int, shape: tuple) -> Sample:
+        with self._naming(i):
+            sample = self._source.sample(i)
+        return self._padder.pad(sample, *shape) if self._padder else sample
 
     def _real(self, sample: Sample) -> np.ndarray:
-        """The main input without its padding."""
-        main = sample.inputs[self._main.name]
-        return main.compress(self._padding.real(sample.inputs), self._axis) if self._padding else main
+        return self._padder.real(sample) if self._padder else sample.inputs[self._main.name]
+
+    def _trimmed(self, sample: Sample) -> tuple[Sample, tuple]:
+        """A sample without padding at its end, and its shape: its length if it is a sequence."""
+        if "token" not in self._main.axes:
+            return sample, ()
+        length = self._padder.needed(sample) if self._padder else length_of(sample, self._main)
+        if self._main.is_token_ids and length > tokens.MAX_TOKENS:
+            raise Error(f"It is longer than the limit of {tokens.MAX_TOKENS:,} tokens. Split or shorten it.")
+        return self._padder.pad(sample, length) if self._padder else sample, (length,)
 
     def _survey(self) -> None:
         """The one pass that checks every sample, and gathers what only the whole set can tell."""
-        spread = _Spread()
+        spread, widest = Spread(self._main), 0
+        self.shapes: list[tuple] = []
         layouts: dict[tuple, tuple[int, list[tuple[int, ...]]]] = {}
-        values: dict[str, set[int]] = defaultdict(set)
         remarks = defaultdict(list)
         contents = []
         for i in range(len(self)):
-            sample, shape = self._read(i)
+            with self._naming(i):
+                sample = self._source.sample(i)
+                widest = max(widest, length_of(sample, self._main) if self._padder else 0)
+                sample, shape = self._trimmed(sample)
             layout = [array.shape for array in sample.inputs.values()]
             first, expected = layouts.setdefault(shape, (i, layout))
             if layout != expected:
@@ -210,47 +211,24 @@ class Samples:
                 )
             self.shapes.append(shape)
             if not self._main.is_token_ids:
-                is_table = self._main.axes == ("batch", "channel")
-                spread.add(self._real(sample)[None] if is_table else self._real(sample).ravel())
-            for kind, array in (sample.maps | sample.uncropped).items():
-                values[kind].update(np.unique(array).tolist())
+                spread.add(self._real(sample))
             for remark in sorted(sample.remarks):
                 remarks[remark].append(self.ids[i])
             contents.append(_digest([*sample.inputs.items(), *sample.maps.items()]))
 
-        if self._padding:
-            self.shapes = tokens.merged(self.shapes)
-        self.scale = np.array(np.nan) if self._main.is_token_ids else spread.std()
-        self._meanings = {kind: masks.meaning_of(found, kind) for kind, found in values.items()}
-        self.digests = [_digest([], content, self._meanings, self._label(i)) for i, content in enumerate(contents)]
+        if self._padder:
+            self.shapes = [(length,) for length in self._padder.lengths([n for (n,) in self.shapes], widest)]
+        self.scale, self.channel_scales = spread.scale(), spread.by_channel()
+        self._legends = {kind: Legend.read(maps, kind, self.ids) for kind, maps in self._source.maps.items()}
+        self.digests = [_digest([], content, self._legends, self._label(i)) for i, content in enumerate(contents)]
         self.notes += [f"{what}: {len(ids)} of {len(self)} ({listing(ids, most=3)})." for what, ids in remarks.items()]
-        if self._meanings.get("masks") == "graded":
+        if any(legend.background for legend in self._legends.values()):
             self.notes.append("The masks have shades of grey. Those lighter than the middle count as foreground.")
 
     def _label(self, i: int) -> tuple | None:
-        return (
-            None
-            if self.labels is None
-            else (int(self.labels[i]), self.class_names and self.class_names[self.labels[i]])
-        )
-
-
-class _Spread:
-    """A running standard deviation along the first axis, by Chan's update, which a large mean does not upset."""
-
-    def __init__(self) -> None:
-        self.count, self.mean, self.squares = 0, np.zeros(()), np.zeros(())
-
-    def add(self, values: np.ndarray) -> None:
-        values = values.astype(np.float64)
-        mean = values.mean(axis=0)
-        step, share = mean - self.mean, len(values) / (self.count + len(values))
-        self.squares = self.squares + np.square(values - mean).sum(axis=0) + step**2 * self.count * share
-        self.mean = self.mean + step * share
-        self.count += len(values)
-
-    def std(self) -> np.ndarray:
-        return np.asarray(np.sqrt(self.squares / self.count))
+        if self.labels is None:
+            return None
+        return int(self.labels[i]), self.class_names and self.class_names[self.labels[i]]
 
 
 def _digest(arrays: list[tuple[str, np.ndarray]], *facts: object) -> str:

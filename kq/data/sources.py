@@ -24,7 +24,6 @@ class Sample:
 
     inputs: dict[str, np.ndarray]
     maps: dict[str, np.ndarray] = field(default_factory=dict)
-    uncropped: dict[str, np.ndarray] = field(default_factory=dict)  # the maps, where the input shows only a part
     remarks: set[str] = field(default_factory=set)
 
 
@@ -46,10 +45,14 @@ class Source:
         values = values if values.shape[-1] == 3 else values.mean(axis=-1, keepdims=True)
         return np.rint((values - values.min()) * 255 / (np.ptp(values) or 1))
 
-    def _conformed(self, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _main_input(self, given: dict[str, np.ndarray]) -> np.ndarray:
         main = conform(given[self.main.name], self.main)
         if not main.size:
             raise Error("The sample is empty. Remove it.")
+        return main
+
+    def _conformed(self, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        main = self._main_input(given)
         inputs = {self.main.name: main}
         for spec in self.signature.inputs[1:]:
             if spec.name in given:
@@ -71,7 +74,13 @@ class Arrays(Source):
             self.pad_id = signature.card.tokenizer.pad_id if signature.card.tokenizer else self._own_pad_id(padding)
 
     def sample(self, i: int) -> Sample:
-        sample = Sample(self._conformed({name: np.asarray(rows[i]) for name, rows in self.columns.items()}))
+        given, remarks = {name: np.asarray(rows[i]) for name, rows in self.columns.items()}, set()
+        if (padding := self.signature.padding) and padding.input not in given:
+            ids = self._main_input(given)
+            real = np.arange(len(ids)) < tokens.unpadded_length(ids, self.signature.card.tokenizer)
+            given[padding.input] = real != padding.value
+            remarks = set() if real.all() else {f"Samples end with the id {self.pad_id}, which was taken as padding"}
+        sample = Sample(self._conformed(given), remarks=remarks)
         shape = sample.inputs[self.main.name].shape
         units = tuple(n for n, role in zip(shape, self.main.axes[1:], strict=True) if role != "channel") or shape
         for kind, rows in self.maps.items():
@@ -84,7 +93,7 @@ class Arrays(Source):
 
     def _own_pad_id(self, padding: Padding) -> int:
         """The id with which the user padded. Some models find the end of a sentence by it, not by the mask."""
-        for i in range(len(self.columns[padding.input])):
+        for i in range(len(self.columns.get(padding.input, ()))):
             ids, mask = (np.asarray(self.columns[name][i]) for name in (self.main.name, padding.input))
             if ids.shape == mask.shape and ids.dtype.kind in "iu" and (mask == padding.value).any():
                 return int(ids[mask == padding.value][0])
@@ -157,7 +166,7 @@ class Pictures(Source):
                     f"{name} has the size {' x '.join(map(str, values.shape[::-1]))}, but its picture "
                     f"{image.width} x {image.height}. Save {kind} at the size of their pictures."
                 )
-            sample.maps[kind], sample.uncropped[kind] = self.steps.follow(values), values
+            sample.maps[kind] = self.steps.follow(values)
         return sample
 
     def picture(self, i: int) -> np.ndarray:

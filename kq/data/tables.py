@@ -4,7 +4,7 @@ import numpy as np
 
 from kq.data import sheets
 from kq.data.arrays import describe
-from kq.data.labels import Labels
+from kq.data.labels import Labels, attempt
 from kq.data.sheets import Sheet
 from kq.errors import Error, listing
 from kq.signature import Input
@@ -32,15 +32,10 @@ class Table:
             )
         return ids
 
-    def labels(self, notes: list[str]) -> Labels | None:
+    def labels(self) -> Labels | str | None:
         if self.label is None:
             return None
-        cells = self.sheet.column(self.label)
-        numbers = [sheets.number(cell) for cell in cells]
-        if not any(cells) or sum(bool(value and value % 1) for value in numbers) > len(cells) / 2:
-            notes.append(f"The column {self.sheet.header[self.label]!r} holds no classes, so the data has no labels.")
-            return None
-        return Labels.in_sheet(self.sheet, self.label, self.name, range(len(self)))
+        return attempt(Labels.in_sheet, self.sheet, self.label, self.name, range(len(self)))
 
     def sentences(self, notes: list[str]) -> list[str]:
         column = self.sheet.find(*sheets.TEXT)

@@ -1,6 +1,5 @@
-"""Sequences: tokenizers, the inputs that go with token ids, and padding."""
+"""Token ids: their tokenizer, their own padding, and the inputs that go with them."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -8,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from kq.errors import Error
-from kq.signature import Input, Tokenizer
+from kq.signature import Tokenizer
 
-PADDING_WORTH_A_GRAPH = 16  # tokens, over all the sentences of one length
 MAX_TOKENS = 16_384
 
 # The inputs that follow from the length of a sequence.
@@ -39,27 +37,19 @@ def readable(ids: list[int], tokenizer: Tokenizer | None) -> list[str]:
     return [loaded.decode([n], skip_special_tokens=False).strip() or loaded.id_to_token(n) or str(n) for n in ids]
 
 
-def token_axis(spec: Input) -> int | None:
-    """The token axis of one sample, which has no batch axis."""
-    return spec.axes.index("token") - 1 if "token" in spec.axes else None
-
-
-def bucket(length: int, tokenizer: Tokenizer | None) -> int:
-    """A length rounded up to one of few, since each distinct shape costs a compiled graph."""
-    step = 4 if length <= 32 else 8 if length <= 64 else 16
-    rounded = -(-length // step) * step
-    return max(length, min(rounded, tokenizer.max_length)) if tokenizer else rounded
-
-
-def merged(shapes: list[tuple]) -> list[tuple]:
-    """Rare lengths join the next longer one, where their extra padding costs less than compiling a graph for them."""
-    counts = Counter(shapes)
-    moved: dict[tuple, tuple] = {}
-    for shape in sorted(counts, reverse=True):
-        longer = next(reversed(moved.values()), ())
-        cheap = longer and counts[shape] * (longer[0] - shape[0]) <= PADDING_WORTH_A_GRAPH
-        moved[shape] = longer if cheap else shape
-    return [moved[shape] for shape in shapes]
+def unpadded_length(ids: np.ndarray, tokenizer: Tokenizer | None) -> int:
+    """How many of a sample's token ids are real, where no mask tells. What could be padding or not is refused."""
+    real = np.ones(len(ids), bool) if tokenizer is None else ids != tokenizer.pad_id
+    length = int(real.sum())
+    if not length or not real[:length].all():
+        doubt = "hold the padding's id before their end"
+    elif length > 1 and (ids[0] == ids[1] or ids[-1] == ids[-2]) and length == len(ids):
+        doubt = "begin or end with a repeated id, which may be padding"
+    elif tokenizer is None and ids[-1] == 0:
+        doubt = "end with 0, which may be padding"
+    else:
+        return length
+    raise Error(f"Its token ids {doubt}. Give a dict with the ids and the model's mask.")
 
 
 def resized(array: np.ndarray, axis: int, length: int, fill: int) -> np.ndarray:

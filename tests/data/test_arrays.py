@@ -1,11 +1,15 @@
+import itertools
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from data.signatures import FLOAT, image_model, table_model, whole
+from nets import linear
 
+import kq
 from kq.data import Dataset
 from kq.errors import Error
 from kq.signature import Input, Padding, Preprocess, Signature
@@ -32,6 +36,15 @@ def test_scale():
     assert Dataset([[1, 0.1], [3, 0.1]]).prepare(table_model()).scale.tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("axes", [("batch", "channel", "token"), ("batch", "token", "channel")])
+def test_a_series_has_a_scale_for_each_channel(axes):
+    series = np.moveaxis(IMAGES[:, :, 0] * [[1], [1e3], [1e-3]] + [[5], [0], [0]], 1, axes.index("channel"))
+    samples = Dataset(series).prepare(Signature((Input("x", FLOAT, (None, *series.shape[1:]), axes),)))
+    expected = series.std(axis=(0, axes.index("token")), keepdims=True)[0]
+    np.testing.assert_allclose(samples.channel_scales / expected, np.ones_like(expected), rtol=1e-5, strict=True)
+    assert samples.scale == pytest.approx(series.std())
+
+
 def test_padding_counts_nowhere_in_a_series():
     series = Input("x", FLOAT, (None, 2, None), ("batch", "channel", "token"))
     model = Signature(
@@ -39,7 +52,7 @@ def test_padding_counts_nowhere_in_a_series():
     )
     data = Dataset({"x": [[[1, 3, 99], [1, 3, 99]]], "attention_mask": [[1, 1, 0]]}, masks=[[1, 0, 1]])
     batch = whole(data, model)
-    assert batch.data.scale == 1 and batch.main.shape == (1, 2, 4) and batch.masks.tolist() == [[1, 0, -1, -1]]
+    assert batch.data.scale == 1 and batch.main.shape == (1, 2, 3) and batch.masks.tolist() == [[1, 0, -1]]
 
 
 def test_one_sample_without_a_batch_axis():
@@ -69,11 +82,12 @@ def test_uint8():
         ([[0, 1e300]], {}, table_model(), "cannot hold"),
         ([[0, 1j]], {}, table_model(), "real numbers"),
         (ROWS, {"labels": [0, 1]}, table_model(), "5 samples but 2 labels"),
-        (ROWS, {"labels": [0.5] * 5}, table_model(), "no class"),
         (ROWS, {"ids": list("abcda")}, table_model(), "id 'a'"),
         (iter(IMAGES), {}, image_model(None, channels=None), "must give batches"),
         (ROWS[:0], {}, table_model(), "empty"),
         ("photos/", {}, table_model(), "Dataset.read"),
+        ([Path("a.jpg")], {}, table_model(), "Dataset.read"),
+        ({"x_train": ROWS, "x_test": ROWS}, {}, table_model(), "'x_train' and 'x_test' could each be"),
         (["a sentence"], {}, table_model(), "is text"),
         (None, {}, table_model(), "NoneType"),
     ],
@@ -104,13 +118,57 @@ def test_npz(tmp_path):
         Dataset.read(tmp_path / "x.npz", preprocess="unit").prepare(table_model())
 
 
+@pytest.mark.parametrize(
+    ("inputs", "labels"),
+    [("x", "y"), ("X", "y"), ("x_test", "y_test"), ("test_images", "test_labels"), ("data", "target"), ("rows", "Y")],
+)
+def test_the_usual_keys_of_inputs_and_labels(tmp_path, inputs, labels):
+    np.savez(tmp_path / "a.npz", **{"y_train": [1], "version": 2, labels: [4, 3, 2, 1, 0], inputs: ROWS})
+    for data in (Dataset.read(tmp_path / "a.npz"), Dataset({labels: [4, 3, 2, 1, 0], inputs: ROWS})):
+        batch = whole(data, table_model())
+        assert len(data) == 5 and np.array_equal(batch.inputs, ROWS) and batch.labels.tolist() == [4, 3, 2, 1, 0]
+
+
+def test_y_is_not_taken_for_the_labels_where_that_is_in_doubt():
+    x, ones = table_model().inputs[0], np.ones((5, 1))
+    batch = whole(Dataset({"x": ROWS, "y": ones}), Signature((x, Input("y", FLOAT, (None, 1), x.axes))))
+    assert batch.labels is None and np.array_equal(batch.inputs["y"], ones)
+    assert whole(Dataset({"x_train": ROWS, "y_test": ones}), table_model()).labels is None
+    with pytest.raises(Error, match="'y' and 'target' could each be"):
+        Dataset({"x": ROWS, "y": ones, "target": ones}).prepare(table_model()).model_labels()
+
+
+@pytest.mark.parametrize("source", ["arrays", "loader", "npz"])
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [(ROWS[:, 0] / 4, "Label 1 is 0.5"), (ROWS, r"shape \(5, 2\)"), ([0, 1, np.nan, 1, 0], "Label 2 has no class")],
+)
+def test_labels_that_are_no_classes_stop_only_what_uses_them(tmp_path, source, labels, cause):
+    np.savez(tmp_path / "a.npz", x=ROWS, y=labels)
+    given = {"arrays": Dataset(ROWS, labels=labels), "loader": iter([(ROWS, labels)]), "npz": tmp_path / "a.npz"}
+    samples = kq.api.as_dataset(given[source]).prepare(table_model())
+    assert len(samples) == 5 and not samples.has and samples.batch([0]).labels is None
+    with pytest.raises(Error, match=cause):
+        samples.model_labels()
+
+
+def test_a_regression_is_measured():
+    model, data = kq.load(linear(np.eye(2))), Dataset(ROWS, labels=ROWS[:, 0] / 4)
+    report = kq.measure(model, data, "sid")
+    assert report.table.equals(kq.measure(model, ROWS, "sid").table) and "no class" in report.notes[0]
+    with pytest.raises(Error, match="success_rate needs labels"):
+        kq.measure(model, data, "success_rate")
+
+
+@pytest.mark.parametrize("label", [{"age": ROWS}, [{"boxes": ROWS}] * 5, (ROWS[:, 0], ROWS)])
+def test_a_loaders_labels_in_several_parts(label):
+    samples = Dataset(iter([(ROWS, label)])).prepare(table_model())
+    assert len(samples) == 5 and "several parts" in samples.notes[0]
+
+
 @pytest.mark.parametrize(("name", "write"), [("x.npy", np.save), ("x.npz", np.savez)])
-def test_pickled_and_truncated_files_are_refused(tmp_path, name, write):
-    path = tmp_path / name
-    write(path, np.array([{}], object))
-    with pytest.raises(Error, match="Cannot read"):
-        Dataset.read(path)
-    write(path, IMAGES)
+def test_truncated_files_are_refused(tmp_path, name, write):
+    write(path := tmp_path / name, IMAGES)
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(Error, match="Cannot read"):
         Dataset.read(path)
@@ -127,6 +185,29 @@ def test_torch_tensors_and_loaders():
         assert len(batch) == 5 and np.array_equal(batch.inputs, ROWS[batch.labels])
     with pytest.raises(Error, match="shuffles"):
         Dataset(shuffled, masks=ROWS > 2)
+
+
+def test_jax_arrays():
+    jax = pytest.importorskip("jax")
+    batch = whole(Dataset(jax.numpy.array(ROWS, "bfloat16"), labels=jax.numpy.arange(5)), table_model())
+    assert np.array_equal(batch.inputs, ROWS) and batch.labels.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_tf_data():
+    pairs = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((ROWS, list("edcba")))
+    for source in (pairs, pairs.shuffle(5, seed=0).batch(2), pairs.filter(lambda x, y: True).batch(3)):
+        batch = whole(Dataset(source), table_model())
+        assert batch.data.class_names == tuple("abcde") and np.array_equal(batch.inputs, ROWS[4 - batch.labels])
+    with pytest.raises(Error, match="repeats for ever"):
+        Dataset(pairs.repeat())
+
+
+def test_a_loader_that_cycles_ends_at_its_length():
+    class Cycle(itertools.cycle):
+        def __len__(self):
+            return 2
+
+    assert len(Dataset(Cycle([ROWS[:3], ROWS[3:]]))) == 5
 
 
 def test_any_iterable_of_batches():

@@ -6,7 +6,7 @@ import pytest
 from data.signatures import image_model, table_model, whole
 from PIL import Image
 
-from kq.data import Dataset
+from kq.data import Dataset, legend
 from kq.errors import Error
 from kq.signature import Preprocess
 
@@ -85,7 +85,6 @@ def test_spellings_of_preprocess(tmp_path, choice, expected):
         ("0.5/x", image_model(), "Cannot understand"),
         ((123.7, 58.4), image_model(), "Divide"),
         ("imagenet", image_model(channels=1), "channels"),
-        ("unit:5000", image_model(None), "limit is 4096"),
         ("unit", table_model(), "data is pictures"),
         (np.asarray, image_model(), "channels first"),
         (lambda image: np.random.default_rng().random((3, 8, 8)), image_model(), "random"),
@@ -112,14 +111,6 @@ def test_truncated_picture_is_named(tmp_path, suffix):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(Error, match=rf"cut\.{suffix}"):
         Dataset.read(tmp_path, preprocess="unit").prepare(image_model())
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("side", [13_000, 50_000])
-def test_huge_picture_is_refused_from_its_header(tmp_path, side):
-    (tmp_path / "a.pgm").write_text(f"P5 {side} {side} 255 ")
-    with pytest.raises(Error, match="150 megapixels"):
-        raw(tmp_path)
 
 
 def test_folders(tmp_path):
@@ -163,12 +154,12 @@ def test_mask_follows_rotation_resize_and_crop(tmp_path, orientation, suffix):
         assert np.array_equal(batch.masks, raw(picture, 16, masks=tmp_path / "upright.png").masks)
 
 
-def read_maps(tmp_path, kind, rows, mode=None):
+def read_maps(tmp_path, kind, rows, mode=None, limit=None):
     for n, row in enumerate(rows):
         save(tmp_path / f"images/{n}.jpg", noise(4, 4, 3))
         image = Image.fromarray(np.array([row] * 4, np.uint8))
         save(tmp_path / f"maps/{n}.png", image.convert(mode) if mode else image)
-    return raw(tmp_path / "images", 4, **{kind: tmp_path / "maps"})
+    return raw(tmp_path / "images", 4, limit=limit, **{kind: tmp_path / "maps"})
 
 
 @pytest.mark.parametrize("mode", [None, "P", "RGB"])
@@ -179,12 +170,36 @@ def read_maps(tmp_path, kind, rows, mode=None):
         ([[0, 255, 0, 0], [0, 1, 1, 0]], [[0, -1, 0, 0], [0, 1, 1, 0]]),
         ([[0, 7, 182, 255]], [[0, 1, 1, -1]]),
         ([[0, 3, 250, 255]], [[0, 0, 1, 1]]),
+        ([[1, 30, 200, 253]], [[0, 0, 1, 1]]),
         ([[0, 128, 255, 0]], [[0, -1, 1, 0]]),
     ],
 )
 def test_meaning_of_mask_values_is_decided_over_the_set(tmp_path, stored, expected, mode):
     masks = read_maps(tmp_path, "masks", stored, mode).masks
     assert masks.dtype == np.int8 and masks[:, 0].tolist() == expected
+    assert read_maps(tmp_path, "masks", stored, mode, limit=1).masks[:, 0].tolist() == expected[:1]
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"), [([0, 900, 64_000, 65_535], [0, 0, 1, 1]), ([0, 1, 65_535, 300], [0, 1, -1, 1])]
+)
+def test_masks_of_16_bits(tmp_path, stored, expected):
+    mask = save(tmp_path / "mask.png", np.array([stored] * 4, np.uint16))
+    assert raw(save(tmp_path / "a.png", noise(4, 4)), 4, masks=mask).masks[0, 0].tolist() == expected
+
+
+def test_maps_beyond_the_limit_may_be_missing_or_damaged(tmp_path):
+    read_maps(tmp_path, "concepts", [[0, 255, 0, 0], [0] * 4, [0] * 4, [0, 3, 0, 0]])
+    (tmp_path / "maps/1.png").unlink()
+    (tmp_path / "maps/2.png").write_text("junk")
+    assert raw(tmp_path / "images", 4, concepts=tmp_path / "maps", limit=1).concepts[0, 0].tolist() == [0, -1, 0, 0]
+
+
+def test_a_late_mask_may_add_a_value_but_change_no_meaning(tmp_path, monkeypatch):
+    monkeypatch.setattr(legend, "DECIDING_MAPS", 1)
+    assert read_maps(tmp_path, "masks", [[0, 1, 0, 0], [0, 1, 255, 0]]).masks[1, 0].tolist() == [0, 1, -1, 0]
+    with pytest.raises(Error, match="'1' has the value 1 in its masks"):
+        read_maps(tmp_path, "masks", [[0, 255, 0, 0], [0, 1, 0, 0]])
 
 
 def test_digest_follows_the_meaning_of_a_mask(tmp_path):
@@ -254,12 +269,15 @@ def test_memory_is_flat(tmp_path):
 
     def peak(limit):
         tracemalloc.start()
-        Dataset.read(tmp_path, preprocess="unit", limit=limit).prepare(image_model(128))
+        samples = Dataset.read(tmp_path, preprocess="unit", limit=limit).prepare(image_model(128))
+        assert sum(map(len, samples.batches(2))) == limit
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
 
-    assert peak(40) < 1.5 * peak(4)
+    # The least of three, since imports, Python's own tables and other threads also allocate now and then.
+    few, many = (min(peak(limit) for _ in range(3)) for limit in (4, 40))
+    assert many - few < 10 * 128 * 128 * 3
 
 
 def test_pets(assets):

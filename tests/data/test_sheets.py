@@ -45,9 +45,6 @@ def test_labels_are_joined_by_id(labelled, content):
         ("id,label\n007,1\n", "no label for 'b.jpg'"),
         ("id,label\n007,1\nb,0\nb,1\n", "lines 3 and 4"),
         ("id,label\n07,1\n7,0\nb,1\n", "could each be"),
-        ("id,label\n007,1\nb,N/A\n", "line 3"),
-        ("id,label\n007,1\nb,0.5\n", "line 3"),
-        ("id,label\n007,1\nb,#DIV/0!\nc,0\n", "line 3, is '#DIV/0!', among numbers"),
         ("label\n1\n0\n", "no column of ids"),
         ("id,label,name\n007,1,dog\nb,1,cat\nc,0,cat\n", "calls class 1"),
         ('id,label\n"007,1\nb,0\n', "line 2: a double quote"),
@@ -59,6 +56,15 @@ def test_labels_are_joined_by_id(labelled, content):
 def test_bad_label_sheets(labelled, content, message):
     with pytest.raises(Error, match=message):
         labelled(content)
+
+
+@pytest.mark.parametrize("cell", ["N/A", "", "0.5", "#DIV/0!"])
+def test_a_label_that_is_no_class_stops_only_what_uses_labels(labelled, write, cell):
+    table = Dataset.read(write(f"a,b,label\n1,2,1\n3,4,{cell}\n5,6,0\n")).prepare(table_model())
+    for samples in (table, labelled(f"id,label\n007,1\nb,{cell}\nc,0\n")):
+        assert not samples.has
+        with pytest.raises(Error, match=f"line 3, .*{cell}"):
+            samples.model_labels()
 
 
 @pytest.mark.parametrize(

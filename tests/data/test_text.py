@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from data.signatures import text_model, whole
+from onnx_text import normal, parse
 
+import kq
 from kq.data import Dataset
 from kq.errors import Error
-from kq.signature import Tokenizer
+from kq.signature import Padding, Tokenizer
 
 WORDS = ["[UNK]", "[CLS]", "[PAD]", "good", "bad", "film", ","]
 
@@ -62,13 +66,47 @@ def test_the_users_padding_changes_nothing(length, rounded):
         return whole(Dataset({"input_ids": real * 7, "attention_mask": real}), text_model("attention_mask"))
 
     tight, loose = prepared(length), prepared(200)
-    assert tight.main.shape == (1, rounded) and np.array_equal(tight.main, loose.main)
+    assert loose.main.shape == (1, rounded) and np.array_equal(tight.main, loose.main[:, :length])
     assert tight.data.digests == loose.data.digests and loose.data.words(0) == ["7"] * length
 
 
 def test_padding_goes_on_with_the_users_own_id():
-    data = Dataset({"input_ids": [[5, 5, 5], [5, 9, 9]], "attention_mask": [[1, 1, 1], [1, 0, 0]]})
-    assert whole(data, text_model("attention_mask")).main.tolist() == [[5, 5, 5, 9], [5, 9, 9, 9]]
+    data = Dataset({"input_ids": [[5, 5, 5, 5], [5, 9]], "attention_mask": [[1, 1, 1, 1], [1, 0]]})
+    assert whole(data, text_model("attention_mask")).main.tolist() == [[5, 5, 5, 5], [5, 9, 9, 9]]
+
+
+def test_padding_stays_within_a_table_of_positions_whose_size_is_unknown():
+    text = """(int64[N, T] ids, int64[N, T] attention_mask) => (float[N, T, 2] y) {
+        words = Gather(w, ids)  length = Shape <start = 1> (ids)  places = Slice(table, zero, length)
+        y = Add(words, places) }"""
+    model = kq.load(parse(text, w=normal(9, 2), table=normal(18, 2), zero=[0]))
+    ids = [np.arange(length) % 8 + 1 for length in (18, 17, 3)]
+    samples = Dataset(ids).prepare(model.signature)
+    assert max(samples.shapes) == (18,) and np.isfinite(model.predict(samples.batch([0, 1, 2]).inputs)).all()
+
+
+def test_bare_token_ids(tokenizer):
+    padded = whole(Dataset([[1, 3, 5], [1, 4, 2]]), text_model("attention_mask", tokenizer=tokenizer))
+    assert padded.inputs["attention_mask"].tolist() == [[1, 1, 1, 0], [1, 1, 0, 0]]
+    assert padded.data.notes == ["Samples end with the id 2, which was taken as padding: 1 of 2 ('1')."]
+    ragged = whole(Dataset([[1, 3, 5], [1, 4]]), text_model("attention_mask"))
+    assert ragged.inputs["attention_mask"].tolist() == [[1, 1, 1], [1, 1, 0]] and not ragged.data.notes
+    inverted = replace(text_model("padding_mask"), padding=Padding("padding_mask", 1))
+    assert whole(Dataset([[1, 3, 5], [1, 4]]), inverted).inputs["padding_mask"].tolist() == [[0, 0, 0], [0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("ids", "has_tokenizer", "message"),
+    [
+        ([2, 1, 3], True, "before their end"),
+        ([1, 3, 0, 0], True, "repeated id"),
+        ([7, 7, 1, 3], False, "repeated id"),
+        ([1, 3, 0], False, "end with 0"),
+    ],
+)
+def test_bare_token_ids_whose_padding_is_in_doubt(tokenizer, ids, has_tokenizer, message):
+    with pytest.raises(Error, match=message):
+        Dataset([ids]).prepare(text_model("attention_mask", tokenizer=tokenizer if has_tokenizer else None))
 
 
 @pytest.mark.parametrize(
@@ -76,10 +114,9 @@ def test_padding_goes_on_with_the_users_own_id():
     [
         (["good"], text_model(), "no tokenizer"),
         (["good", None], text_model(), "Sentence 1"),
-        ([[1, 2]], text_model("attention_mask"), "lacks 'attention_mask'"),
+        ([[1, 2]], text_model("attention_mask", "speaker"), "lacks 'speaker'"),
         ({"input_ids": [[1, 2]], "attention_mask": [[0, 0]]}, text_model("attention_mask"), "at least one"),
         ([[1.5, 2]], text_model(), "cannot hold"),
-        (np.ones((1, 16_385), int), text_model(), "16,384 tokens"),
     ],
 )
 def test_mistakes_are_named(inputs, model, message):

@@ -1,0 +1,78 @@
+"""Brings sequences to a few common lengths, where the model lets padding be marked."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from kq.data import tokens
+from kq.data.sources import Sample
+from kq.errors import Error
+from kq.signature import Input, Padding, Signature
+
+PADDING_WORTH_A_GRAPH = 16  # tokens, over all the sentences of one length
+
+
+@dataclass(frozen=True)
+class Padder:
+    signature: Signature
+    padding: Padding
+    pad_id: int
+
+    def needed(self, sample: Sample) -> int:
+        """The least length that holds the sample's real tokens."""
+        main, padding, real = self.signature.inputs[0], self.padding, self.padding.real(sample.inputs)
+        length, by_id = length_of(sample, main), padding.input == main.name
+        if len(real) != length or not real.any() or not (by_id or np.isin(sample.inputs[padding.input], (0, 1)).all()):
+            marks = f"{1 - padding.value} for each real token, at least one, else {padding.value}"
+            marks = "at least one of them not the padding's 0" if by_id else marks
+            raise Error(f"Its {padding.input} needs {length} values: {marks}.")
+        return main.shape[main.axes.index("token")] or int(np.flatnonzero(real)[-1]) + 1
+
+    def lengths(self, needed: list[int], widest: int) -> list[int]:
+        """The length at which each sample runs. Each distinct one costs a compiled graph.
+
+        A model's table of positions may end anywhere, so nothing is padded past its known maximum, or else past the
+        `widest` sample as the user gave it.
+        """
+        main, tokenizer = self.signature.inputs[0], self.signature.card.tokenizer
+        most = main.shape[main.axes.index("token")] or (tokenizer.max_length if tokenizer else widest)
+        return _merged([max(length, min(_rounded(length), most)) for length in needed])
+
+    def pad(self, sample: Sample, length: int) -> Sample:
+        main, padding = self.signature.inputs[0], self.padding
+        before, fills = length_of(sample, main), {main.name: self.pad_id} | {padding.input: padding.value}
+        for spec in (spec for spec in self.signature.inputs if "token" in spec.axes):
+            axis = spec.axes.index("token")
+            if spec.shape[axis] is None and length_of(sample, spec) == before:
+                fill = fills.get(spec.name, 0)
+                sample.inputs[spec.name] = tokens.resized(sample.inputs[spec.name], axis - 1, length, fill)
+        along = sum(role != "channel" for role in main.axes[1 : main.axes.index("token")])
+        for kind, values in sample.maps.items():
+            sample.maps[kind] = tokens.resized(values.astype(np.int32), along, length, -1)
+            np.moveaxis(sample.maps[kind], along, 0)[~padding.real(sample.inputs)] = -1
+        return sample
+
+    def real(self, sample: Sample) -> np.ndarray:
+        """The main input without its padding."""
+        main = self.signature.inputs[0]
+        return sample.inputs[main.name].compress(self.padding.real(sample.inputs), main.axes.index("token") - 1)
+
+
+def length_of(sample: Sample, spec: Input) -> int:
+    return sample.inputs[spec.name].shape[spec.axes.index("token") - 1]
+
+
+def _rounded(length: int) -> int:
+    step = 4 if length <= 32 else 8 if length <= 64 else 16
+    return -(-length // step) * step
+
+
+def _merged(lengths: list[int]) -> list[int]:
+    """Rare lengths join the next longer one, where their extra padding costs less than compiling a graph for them."""
+    counts = Counter(lengths)
+    moved: dict[int, int] = {}
+    for length in sorted(counts, reverse=True):
+        longer = next(reversed(moved.values()), length)
+        moved[length] = longer if counts[length] * (longer - length) <= PADDING_WORTH_A_GRAPH else length
+    return [moved[length] for length in lengths]
