@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from kq.data.arrays import as_array
 from kq.errors import Error, listing
 from kq.signature import PADDING_MASK
 
@@ -92,15 +93,13 @@ def positional_names(signature: Signature) -> list[str]:
 
 
 def _array(value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):  # a torch tensor, on any device and of any precision
-        value = (value.float() if value.is_floating_point() else value).detach().cpu()
-    array = np.asarray(value) if hasattr(value, "shape") else np.empty(())
-    if array.ndim == 0 or array.dtype.kind not in "fiubV":  # V is bfloat16
+    array = as_array(value, "example's arrays") if hasattr(value, "shape") else np.empty(())
+    if array.ndim == 0 or array.dtype.kind not in "fiub":
         raise Error(
             f"An example is an array of numbers with a batch axis, or a tuple or dict of them, but it holds "
             f"{type(value).__name__!r}. Bind other arguments in a wrapper around the model."
         )
-    return array.astype(np.float32) if array.dtype.kind in "fV" else array
+    return array.astype(np.float32) if array.dtype.kind == "f" else array
 
 
 def named_outputs(result: object) -> dict[str, Any]:

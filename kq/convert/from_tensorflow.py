@@ -16,6 +16,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 from kq.convert.example import Example, Feeds, named_outputs
 from kq.convert.marks import DOMAIN, MARK
 from kq.convert.pipeline import Axes, Trace, bind_weights, gist
+from kq.convert.side_effects import refuse_side_effects
 from kq.errors import Error, listing
 from kq.signature import Card
 
@@ -26,7 +27,10 @@ MARKER = "CheckNumerics"  # an identity that TensorFlow's optimiser leaves alone
 class SavedModelSource:
     def __init__(self, folder: Path, example: object) -> None:
         try:
+            refuse_side_effects(folder)
             self.loaded = tf.saved_model.load(str(folder))
+        except Error:
+            raise
         except Exception as fault:
             raise Error(f"TensorFlow could not read {folder}: {gist(fault)} Save the model again.") from fault
         signatures = dict(self.loaded.signatures)

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_map
 
 from kq.convert.example import Example, Feeds, named_outputs, positional_names
 from kq.convert.marks import DOMAIN, MARK, Marks
-from kq.convert.pipeline import OPSET, Axes, Trace, free_len
+from kq.convert.pipeline import Axes, Trace, free_len
 from kq.errors import Error
+from kq.graph.load import OPSET
 from kq.signature import Card
 
 

@@ -14,8 +14,9 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from kq.convert.example import TOKEN_IDS, Feeds
 from kq.convert.from_torch import TorchSource
 from kq.convert.pipeline import gist
+from kq.data.preprocess import Recipe
 from kq.errors import Error, listing
-from kq.signature import PADDING_MASK, Card, Preprocess, Tokenizer
+from kq.signature import PADDING_MASK, Card, Input, Preprocess, Tokenizer
 
 LOCAL = {"local_files_only": True, "trust_remote_code": False}
 # By the end of the architecture's name. Any other model is read as its bare encoder.
@@ -49,10 +50,7 @@ def hub_source(folder: Path, name: str) -> TorchSource:
 
 def _module(folder: Path, name: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, **LOCAL)
-    for index in folder.glob("*.index.json"):  # transformers would open whatever files an index names
-        shards = json.loads(index.read_bytes())["weight_map"].values()
-        if "safetensors" in index.name and not all(shard.endswith(".safetensors") for shard in shards):
-            raise Error(f"{index.name} of {name} lists files that are not safetensors. Save the model again.")
+    _refuse_other_weights(folder, name, config)
     architecture = (config.architectures or [""])[0]
     loader = next((head for ending, head in HEADS.items() if architecture.endswith(ending)), "AutoModel")
     module, report = getattr(transformers, loader).from_pretrained(
@@ -76,6 +74,19 @@ def _module(folder: Path, name: str) -> Any:
         module.pooler = None
     module.config.update({"use_cache": False, "return_dict": True})
     return module
+
+
+def _refuse_other_weights(folder: Path, name: str, config: Any) -> None:
+    """transformers opens whatever files the configuration or an index names, and pickles among them."""
+    files = [getattr(config, "transformers_weights", None) or "model.safetensors"]
+    for index in folder.glob("*.safetensors.index.json"):
+        files = [file for file in files if file != index.name]
+        files += json.loads(index.read_bytes())["weight_map"].values()
+    if others := sorted({file for file in files if not file.endswith(".safetensors") or Path(file).name != file}):
+        raise Error(
+            f"{name} keeps weights in {listing(others, most=3)}, and these are not safetensors in its own folder. "
+            "kq never opens a pickle. Save the model again."
+        )
 
 
 def _classes(module: Any) -> tuple[str, ...]:
@@ -127,12 +138,9 @@ def _recipes(processor: Any, size: tuple[int, int]) -> list[Preprocess]:
 
 
 def _gives(recipe: Preprocess, picture: Image.Image, pixels: np.ndarray) -> bool:
-    """Whether the recipe turns a picture that is wider than high into these pixels."""
-    assert recipe.size and recipe.resize
-    short = recipe.resize
-    height, width = (short, int(short * picture.width / picture.height)) if isinstance(short, int) else short
-    top, left = (height - recipe.size[0]) // 2, (width - recipe.size[1]) // 2
-    resized = picture.resize((width, height), Image.Resampling[recipe.interpolation.upper()])
-    cropped = np.asarray(resized.crop((left, top, left + recipe.size[1], top + recipe.size[0])))
-    ours = ((cropped / 255 - recipe.mean) / recipe.std).transpose(2, 0, 1)
-    return ours.shape == pixels.shape and np.allclose(ours, pixels, atol=1e-4)
+    """Whether kq's own preprocessing, by this recipe, turns the picture into these pixels."""
+    spec = Input("pixel_values", pixels.dtype, (None, *pixels.shape), ("batch", "channel", "spatial", "spatial"))
+    try:
+        return np.allclose(Recipe(recipe, spec)(picture), pixels, atol=1e-4)
+    except Error:
+        return False

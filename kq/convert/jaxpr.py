@@ -22,7 +22,7 @@ from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY, import_all_plugins
 
 from kq.convert.activations import fuse
 from kq.convert.marks import DOMAIN, MARK
-from kq.convert.pipeline import OPSET
+from kq.graph.load import OPSET
 
 _marker = Primitive("kq_mark")
 _marker.def_impl(lambda x, index: x)

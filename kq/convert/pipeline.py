@@ -18,7 +18,6 @@ from kq.graph.load import normalise
 from kq.runtime import run_once
 from kq.signature import CARD_KEY, Card
 
-OPSET = 20
 TRAINABLE_KEY = "kq.trainable"  # in metadata_props: a JSON list of initializer names
 TOLERANCE = 1e-3  # as a share of an output's largest value
 HALF_TOLERANCE = 5e-2  # where the framework computes in 16 bits; the export computes in 32

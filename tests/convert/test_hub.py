@@ -136,6 +136,11 @@ def pickled_shard(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"classifier.bias": "part.bin"}}))
 
 
+def pickle_named_by_the_configuration(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": "adapter_model.bin"}))
+
+
 def own_code(folder):
     (folder / "code.py").write_text("raise SystemExit('this must not run')")
     (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}))
@@ -156,6 +161,7 @@ def no_tokenizer(folder):
     [
         (pickled, "never opens a pickle"),
         (pickled_shard, "not safetensors"),
+        (pickle_named_by_the_configuration, "not safetensors"),
         (own_code, "never runs a repository's own code"),
         (deeper, "lack 'bert.encoder.layer.1"),
         (no_tokenizer, "tokenizer"),
