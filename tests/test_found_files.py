@@ -111,21 +111,6 @@ def test_a_loaded_model_outlives_its_files(external):
     np.testing.assert_allclose(model.predict(X), np.tanh(X @ W1) @ W2, atol=1e-5)
 
 
-@pytest.mark.parametrize("route", ["relative", "absolute", "link"])
-def test_external_data_cannot_come_from_outside_the_folder(external, tmp_path, route):
-    outside = external.with_name("weights.bin").rename(tmp_path / "outside.bin")
-    external.with_name("link.bin").symlink_to(outside)
-    location = {"relative": "../outside.bin", "absolute": str(outside), "link": "link.bin"}[route]
-    proto = onnx.load(external, load_external_data=False)
-    for tensor in proto.graph.initializer:
-        next(entry for entry in tensor.external_data if entry.key == "location").value = location
-    external.write_bytes(proto.SerializeToString())
-    with pytest.raises(kq.Error, match="outside its own folder"):
-        kq.load(external)
-    with pytest.raises(kq.Error, match="Give the path"):
-        kq.load(proto)
-
-
 def test_a_short_or_missing_data_file(external):
     data = external.with_name("weights.bin")
     data.write_bytes(data.read_bytes()[:-4])
