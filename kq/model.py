@@ -2,27 +2,25 @@
 
 import copy
 import functools
-import hashlib
-import json
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, overload
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from kq import passes
 from kq.autodiff.reverse import Rule
 from kq.compiler import Compiled, Compiler
-from kq.data.arrays import as_array
 from kq.distortion import Distortion, Gradients, method
-from kq.errors import Error, listing, unknown
-from kq.graph.layers import Layer, Layers, contains, layer_names
+from kq.errors import Error, unknown
+from kq.graph import weights as parameters
+from kq.graph.feeds import checked_feeds
+from kq.graph.layers import Layer, Layers, layer_names
 from kq.graph.network import Network
 from kq.graph.padding import find_padding
-from kq.graph.trace import needed, reads
-from kq.runtime import Device, Program
+from kq.graph.trace import behind
+from kq.runtime import Device
 from kq.signature import CARD_KEY, Card, Inputs, Signature
 
 
@@ -163,7 +161,9 @@ class Model:
             weights = np.broadcast_to(weights, (_count(feeds), *weights.shape[1:]))
         way = self.gradient_method(layer, at=at, gradients=gradients)
         site, real = self.layer(at or self.entry), self.real_positions(feeds, at or self.entry)
-        return Distortion(self._compile, feeds, target, site, units, draws=draws, weights=weights, real=real, method=way)
+        return Distortion(
+            self._compile, feeds, target, site, units, draws=draws, weights=weights, real=real, method=way
+        )
 
     def gradient_method(self, layer: str, *, at: str | None = None, gradients: Gradients = "auto") -> str:
         """How `distortion` gets its shares: "reverse mode", "straight-through" or "forward passes only"."""
@@ -191,32 +191,21 @@ class Model:
     @functools.cached_property
     def weights(self) -> dict[str, np.ndarray]:
         """The floating-point parameters by name, read-only."""
-        constants = {name: value.const_value for name, value in self._network.graph.initializers.items()}
-        arrays = {name: x.numpy().view() for name, x in constants.items() if x and x.dtype == ir.DataType.FLOAT}
-        for array in arrays.values():
-            array.flags.writeable = False
-        return arrays
+        return parameters.arrays(self._network.graph)
 
     @functools.cached_property
     def trainable(self) -> list[str] | None:
         """The names of the weights that training changes, where the export recorded them."""
-        recorded = self._network.model.metadata_props.get("kq.trainable")
-        return (recorded and [name for name in json.loads(recorded) if name in self.weights]) or None
+        return [name for name in parameters.recorded(self._network.model) if name in self.weights] or None
 
     def learned(self, layer: str | None = None) -> list[str]:
         """The names of the learned weights behind the output, or of those in the module that ends on a layer.
 
         Where the export recorded none, they are all the weights but scalars and batch normalisation's statistics.
         """
-        graph, end = self._network.graph, self.layer(layer or self.output)
-        nodes = needed(graph, [end.tensor])
-        used = {name for node in nodes for name in reads(node)}
-        if layer:
-            before = [x.tensor for x in self.layers if x.depth < end.depth and not contains(layer, x.name)]
-            used -= {name for node in needed(graph, before) for name in reads(node)}
-        statistics = {name for node in nodes if node.op_type == "BatchNormalization" for name in reads(node)[3:]}
-        guessed = (name for name, weight in self.weights.items() if weight.size > 1 and name not in statistics)
-        return [name for name in self.trainable or guessed if name in used]
+        graph = self._network.graph
+        used = self._layers.reads_of(self.layer(layer)) if layer else behind(graph, [self._layers.output])
+        return [name for name in self.trainable or parameters.guessed(graph, self.weights) if name in used]
 
     def with_weights(self, changes: Mapping[str, ArrayLike]) -> Self:
         """A copy of the model with some weights changed."""
@@ -242,11 +231,7 @@ class Model:
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the graph and its weights."""
-        program = Program.of(self._network.model)
-        digest = hashlib.sha256(program.proto.SerializeToString(deterministic=True))
-        for array in program.weights.values():
-            digest.update(array.data)
-        return digest.hexdigest()[:32]
+        return parameters.digest(self._network.model)
 
     def _split(self, wrt: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
         """The layers and the weights among some names."""
@@ -256,6 +241,7 @@ class Model:
     def _fed(
         self, compiled: Compiled, feeds: dict[str, np.ndarray], start: Mapping[str, ArrayLike], cotangent: Any = None
     ) -> dict[str, np.ndarray]:
+        """The feeds, joined by the starting values and the cotangent."""
         given = {passes.START + self.layer(name).tensor: (f"The value for {name!r}", x) for name, x in start.items()}
         given |= {} if cotangent is None else {passes.COTANGENT: ("The cotangent", cotangent)}
         for key, (what, value) in given.items():
@@ -265,38 +251,8 @@ class Model:
         return feeds
 
     def _feeds(self, x: Any, *alongside: Any) -> dict[str, np.ndarray]:
-        inputs = self.signature.inputs
-        names = [expected.name for expected in inputs]
-        if not isinstance(x, Mapping):
-            x = dict(
-                zip(
-                    (value.name for value in self._network.graph.inputs),
-                    x if isinstance(x, tuple) else (x,),
-                    strict=False,
-                )
-            )
-        if missing := [name for name in names if name not in x]:
-            raise Error(f"The model's inputs are {listing(names)}. Give a dict that also holds {listing(missing)}.")
-        feeds = {}
-        for expected in inputs:
-            array = as_array(x[expected.name], f"input {expected.name!r}")
-            sizes = zip(expected.shape, array.shape, strict=False)
-            if (
-                array.ndim != len(expected.shape)
-                or not array.size
-                or any(size not in (None, got) for size, got in sizes)
-            ):
-                wanted = ", ".join(str(size or role) for size, role in zip(expected.shape, expected.axes, strict=True))
-                raise Error(f"The input {expected.name!r} must have the shape ({wanted}), not {array.shape}.")
-            if array.dtype.kind not in "fiub":
-                raise Error(
-                    f"The input {expected.name!r} takes numbers, not {array.dtype}. kq.Dataset takes sentences."
-                )
-            feeds[expected.name] = array.astype(expected.dtype, copy=False)
-            if array.dtype.kind == "f" and expected.dtype.kind != "f" and (feeds[expected.name] != array).any():
-                raise Error(f"The input {expected.name!r} takes whole numbers ({expected.dtype}), not {array.dtype}.")
-        if len({len(array) for array in feeds.values()}) > 1:
-            raise Error(f"The inputs {listing(names)} must all hold the same number of samples.")
+        """A single sample is repeated to as many rows as the arrays alongside it have."""
+        feeds = checked_feeds(self._network, x)
         if _count(feeds) == 1 and (rows := max((len(value) for value in alongside if np.ndim(value) > 1), default=0)):
             return {name: np.broadcast_to(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
         return feeds

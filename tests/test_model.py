@@ -60,6 +60,41 @@ def test_with_weights_leaves_the_original_alone(model):
         model.weights["w2"][0] = 0
 
 
+def sharing(producer):
+    text = "(float[N, 4] x) => (float[N, 4] y) { second = Identity(first) \n a = Mul(x, first) \n y = Add(a, second) }"
+    proto = graph(text, first=np.ones(4))
+    proto.producer_name, proto.graph.node[0].name = producer, "Identity_0"
+    return kq.load(proto)
+
+
+def test_weights_that_torchscript_merged_for_being_equal_are_apart_again():
+    model = sharing("pytorch")
+    assert model.learned() == ["first", "second"]
+    close(model.with_weights({"first": np.zeros(4)}).predict(X), np.ones_like(X))
+    close(model.gradient(X, np.ones_like(X), wrt="first"), X.sum(axis=0))
+
+
+def test_a_weight_that_is_read_twice_stays_one():
+    model = sharing("tf2onnx")
+    assert list(model.weights) == ["first"]
+    close(model.gradient(X, np.ones_like(X), wrt="first"), (X + 1).sum(axis=0))
+
+
+@pytest.mark.parametrize("rounding", ["r = Round(x)", "i = Cast <to = 6> (x) \n r = Cast <to = 1> (i)"])
+def test_rounding_beside_a_skip_connection_has_its_true_gradient_and_noise_does_not_use_it(rounding):
+    model = kq.load(graph(f"(float[N, 4] x) => (float[N, 4] y) {{ {rounding} \n y = Add(x, r) }}"))
+    close(model.gradient(X, X), X)
+    assert model.gradient_method("y") == "forward passes only"
+
+
+@pytest.mark.parametrize("value", [0.5, 256, -1])
+def test_a_value_that_a_cast_would_alter_is_refused(value):
+    model = kq.load(graph("(uint8[N, 2] x) => (float[N, 2] y) { y = Cast <to = 1> (x) }"))
+    close(model.predict([[3.0, 255.0]]), [[3, 255]])
+    with pytest.raises(kq.Error, match=f"fit uint8, not {value}"):
+        model.predict([[3, value]])
+
+
 def test_the_fused_step_gives_distortion_and_shares(model):
     noise, sigma = RNG.normal(size=(5, 2, 4)), RNG.uniform(0.1, 1, (5, 2, 2))
     distortion, shares = model.distortion(X, "a", np.array([0, 0, 1, 1]), draws=2)(noise, sigma)
@@ -72,6 +107,7 @@ def test_the_fused_step_gives_distortion_and_shares(model):
     ("call", "message"),
     [
         (lambda m: m.predict(X[:, :3]), r"must have the shape \(batch, 4\), not \(5, 3\)"),
+        (lambda m: m.predict((X, X)), "not 2 arrays"),
         (lambda m: m.activations(X, ["hiden"]), "Did you mean 'hidden'"),
         (lambda m: m.gradient(X, COTANGENT[:, :2]), r"cotangent must have the shape \(5, 3\)"),
         (lambda m: m.gradient(X, HIDDEN, of="a", wrt="y"), "does not depend"),

@@ -11,6 +11,8 @@ from kq.signature import Input, Role
 CONVOLUTIONS = {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "FusedConv"}
 CHANNELS_FIRST = CONVOLUTIONS | {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "LRN"}
 PRODUCTS = {"MatMul", "Gemm", "MatMulInteger", "QLinearMatMul", "QGemm", "FusedMatMul", "MatMulNBits"}
+RECURRENCES = {"LSTM", "GRU", "RNN"}
+PREPARING = {"Transpose", "Identity", "Cast", "DequantizeLinear"}  # may stand between a weight and its use
 REARRANGING = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Gather", "Einsum"}
 
 
@@ -44,12 +46,18 @@ def describe(value: ir.Value) -> Input:
         channel, width = found
         shape[channel] = shape[channel] or width
     else:
-        likelihood = {3: 3, 1: 2, 4: 1}  # colour, grey, and colour with alpha
-        last = ndim <= 3 or likelihood.get(shape[-1] or 0, 0) > likelihood.get(shape[1] or 0, 0)
-        channel = ndim - 1 if last else 1
+        channel = _likely_channel(shape)
     if ndim == 2 and shape[1] is None:  # a signal of any length, such as sound
         return Input(str(value.name), dtype, (None, None), ("batch", "token"))
     return Input(str(value.name), dtype, (None, *shape[1:]), roles(ndim, channel))
+
+
+def _likely_channel(shape: list[int | None]) -> int:
+    """The channel axis by the sizes alone."""
+    if len(shape) == 3:
+        return 1 if shape[1] == 3 and (shape[2] is None or shape[2] > 4) else 2  # a point cloud's x, y and z
+    likelihood = {3: 3, 1: 2, 4: 1}  # colour, grey, and colour with alpha
+    return len(shape) - 1 if likelihood.get(shape[-1] or 0, 0) > likelihood.get(shape[1] or 0, 0) else 1
 
 
 def _is_grey_image(value: ir.Value, shape: list[int | None]) -> bool:
@@ -81,21 +89,40 @@ def _only_cast_to_indices(value: ir.Value) -> bool:
 def _first_layer(value: ir.Value, origin: list[int], depth: int = 0) -> tuple[int, int | None] | None:
     """The input's channel axis and its width. Axis i of `value` is the input's axis `origin[i]`."""
     for node in value.consumers():
-        weight = node.inputs[1].const_value if len(node.inputs) > 1 and node.inputs[1] else None
+        operand = node.inputs[1] if len(node.inputs) > 1 else None
+        weight = operand.const_value.numpy().shape if operand and operand.const_value else None
         if node.op_type in CHANNELS_FIRST:
-            known = weight is not None and node.op_type == "Conv"
-            return origin[1], weight.numpy().shape[1] * node.attributes.get_int(
+            return origin[1], weight[1] * node.attributes.get_int(
                 "group", 1
-            ) if known and weight else None
-        if node.op_type in PRODUCTS and weight is not None:
-            return origin[-1], weight.numpy().shape[node.attributes.get_int("transB", 0)]
-        if node.op_type not in REARRANGING and depth < 10:
-            order = node.attributes.get_ints("perm") or range(len(origin))
-            if len(order) == len(origin) and (
-                found := _first_layer(node.outputs[0], [origin[axis] for axis in order], depth + 1)
-            ):
-                return found
+            ) if weight and node.op_type == "Conv" else None
+        if node.op_type in PRODUCTS and _is_weight(operand):
+            return origin[-1], weight[node.attributes.get_int("transB", 0)] if weight else None
+        if node.op_type in RECURRENCES and node.inputs[0] is value:
+            return origin[-1], weight[-1] if weight else None
+        if (
+            depth < 10
+            and (after := _axes_after(node, origin))
+            and (found := _first_layer(node.outputs[0], after, depth + 1))
+        ):
+            return found
     return None
+
+
+def _is_weight(value: ir.Value | None) -> bool:
+    while value and (node := value.producer()) and node.op_type in PREPARING:
+        value = node.inputs[0]
+    return bool(value and value.const_value)
+
+
+def _axes_after(node: ir.Node, origin: list[int]) -> list[int] | None:
+    """The input's axes in a node's output. None where they cannot be followed, or only the batch is left."""
+    if node.op_type.startswith("Reduce") and not node.attributes.get_int("keepdims", 1):
+        reduced = ir.convenience.get_const_tensor(node.inputs[1]) if node.inputs[1:] and node.inputs[1] else None
+        gone = reduced.numpy() % len(origin) if reduced else range(len(origin))
+        kept = [source for axis, source in enumerate(origin) if axis not in gone]
+        return kept if len(kept) > 1 else None
+    order = node.attributes.get_ints("perm") or range(len(origin))
+    return [origin[axis] for axis in order] if node.op_type not in REARRANGING and len(order) == len(origin) else None
 
 
 def channel_axes(
@@ -119,7 +146,7 @@ def channel_axes(
             elif node.op_type == "Reshape" and earlier and earlier[0] == len(shape):
                 channels[name] = earlier[1]
                 continue
-            elif source and (node.op_type not in PRODUCTS or shapes[source] == shape):
+            elif source and (node.op_type not in PRODUCTS or shapes[source] == shape or _is_weight(node.inputs[0])):
                 channels[name] = channels[source]
             elif known and channels[known[0]] == 1 and shapes[known[0]][:2] == shape[:2] and len(shape) > 1:
                 channels[name] = 1  # positions were flattened or unfolded behind the channels

@@ -16,11 +16,11 @@ from kq.graph.build import Tensor
 from kq.graph.head import logits_of
 from kq.graph.names import module_names
 from kq.graph.network import Network
-from kq.graph.trace import needed, reads
+from kq.graph.trace import behind, reads
 from kq.signature import Role
 
 DEFAULT_COUNT = 6
-WEIGHTED = axes.CONVOLUTIONS | axes.PRODUCTS | {"LSTM", "GRU", "RNN", "Loop", "Scan", "Einsum", "Attention"}
+WEIGHTED = axes.CONVOLUTIONS | axes.PRODUCTS | axes.RECURRENCES | {"Loop", "Scan", "Einsum", "Attention"}
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,12 @@ class Layers:
         return sorted(chosen, key=lambda name: self._order[chosen[name].tensor])
 
     def depends(self, layer: Layer, on: Layer) -> bool:
-        before = needed(self._network.graph, [layer.tensor])
-        return on.tensor == layer.tensor or any(on.tensor in reads(node) for node in before)
+        return on.tensor == layer.tensor or on.tensor in behind(self._network.graph, [layer.tensor])
+
+    def reads_of(self, module: Layer) -> set[str]:
+        """The names of the tensors that the module which ends on a layer reads, and no earlier module does."""
+        earlier = [x.tensor for x in self.listed if x.depth < module.depth and not contains(module.name, x.name)]
+        return behind(self._network.graph, [module.tensor]) - behind(self._network.graph, earlier)
 
     def name_of(self, tensor: str) -> str:
         """The outermost module that ends on a tensor and is a block, not a wrapper around most of the model."""

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from kq.errors import Error
-from kq.graph import axes
-from kq.graph.build import Builder, Tensor
+from kq.graph import axes, weights
+from kq.graph.build import Builder, Call, Tensor
 from kq.graph.lower import LOWERINGS
 from kq.graph.trace import Lowering, Tap, Tracer, needed
 from kq.runtime import Device, Program, Session
@@ -22,7 +22,6 @@ log = logging.getLogger("kq")
 
 Shapes = tuple[tuple[int, ...], ...]  # one sample's shape for each input
 
-RECURRENT = {"LSTM", "GRU", "RNN"}
 MOST_ROWS = 256
 CACHED_VALUES = 300_000  # about what a core's own cache holds
 GPU_VALUES = 2**24  # in a typical tensor: ample work for all of a GPU's cores
@@ -41,6 +40,7 @@ class Network:
                 )
         if not model.graph.inputs:
             raise Error("The model has no input. Export it again with an example.")
+        weights.separate(model)
         self._describe(model)
         self._settle(*self._find_shapes_that_run(example or {}))
 
@@ -63,10 +63,11 @@ class Network:
         self.inputs = tuple(sorted(map(axes.describe, self.graph.inputs), key=lambda x: axes.is_companion(x.name)))
         self.outputs = [str(value.name) for value in self.graph.outputs]
         self.nodes = needed(self.graph, self.outputs)
+        self._surveys: dict[tuple[int, Shapes], dict[str, Tensor]] = {}
 
     def _settle(self, probe: Shapes, rows: range) -> None:
         self.probe, self.rows = probe, rows
-        self.tensors = self._survey(self.rows[-1] if len(self.rows) == 1 else 3, self.probe)
+        self.tensors = self.survey(self.rows[-1] if len(self.rows) == 1 else 3, self.probe)
         sizes = [x.size for x in self.tensors.values() if not x.is_constant]
         self._growth = np.percentile(sizes, 90) / self.tensors[self.inputs[0].name].size
         self._total_growth = sum(map(abs, sizes)) / self.tensors[self.inputs[0].name].size
@@ -94,7 +95,7 @@ class Network:
     def with_constants(self, arrays: Mapping[str, np.ndarray]) -> Self:
         changed = copy.copy(self)
         changed.model = self.model.clone()
-        changed.graph = changed.model.graph
+        changed.graph, changed._surveys = changed.model.graph, {}
         for name, array in arrays.items():
             changed.graph.initializers[name].const_value = ir.tensor(array, name=name)
         return changed
@@ -121,12 +122,18 @@ class Network:
         )
         with contextlib.suppress(Error):
             if rows or shapes != self.probe:
-                return self._survey(rows or self.tensors[self.inputs[0].name].shape[0], shapes)
+                return self.survey(rows or self.tensors[self.inputs[0].name].shape[0], shapes)
         return {}
 
-    def _survey(self, rows: int, shapes: Shapes) -> dict[str, Tensor]:
-        tensors = self.trace(rows, shapes, self.outputs).tensors
-        return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+    def survey(self, rows: int, shapes: Shapes) -> dict[str, Tensor]:
+        """Every tensor by name. All callers share the one trace, so none may add to it."""
+        if (rows, shapes) not in self._surveys:
+            tensors = self.trace(rows, shapes, self.outputs).tensors
+            self._surveys[rows, shapes] = {name: x for name, x in tensors.items() if isinstance(x, Tensor)}
+        return self._surveys[rows, shapes]
+
+    def _tape(self, rows: int, shapes: Shapes) -> list[Call]:
+        return self.survey(rows, shapes)[self.inputs[0].name].op.tape
 
     def _find_shapes_that_run(self, example: Mapping[str, tuple[int, ...]]) -> tuple[Shapes, range]:
         """Exporters declare a fixed batch that could be any, and a free batch that is fixed, so only a run tells."""
@@ -156,17 +163,16 @@ class Network:
     def _steps_along_the_batch(self, shapes: Shapes) -> bool:
         """Whether a recurrence runs along the first input axis, as a sequence-first model's does."""
         with contextlib.suppress(Error):
-            if any(node.op_type in RECURRENT for node in self.nodes):
-                tapes = (self.trace(rows, shapes, self.outputs).op.tape for rows in (2, 3))
-                return [next(c.reads[0].shape[0] for c in tape if c.op_type in RECURRENT) for tape in tapes] == [2, 3]
+            if any(node.op_type in axes.RECURRENCES for node in self.nodes):
+                firsts = (next(c for c in self._tape(n, shapes) if c.op_type in axes.RECURRENCES) for n in (2, 3))
+                return [call.reads[0].shape[0] for call in firsts] == [2, 3]
         return False
 
     def _follows_the_batch(self, shapes: Shapes) -> bool:
         """False where a batch of 3 ran only because the graph is fixed at 3. A Reshape gives that away."""
-        calls = self.trace(2, shapes, self.outputs).op.tape
         return all(
             c.reads[0].size == c.outputs[0].size
-            for c in calls
+            for c in self._tape(2, shapes)
             if c.op_type == "Reshape" and c.outputs[0].is_static and c.reads[0].is_static
         )
 
@@ -175,7 +181,7 @@ class Network:
         if not any(node.op_type == "Squeeze" and len(node.inputs) == 1 for node in self.nodes):
             return True
         try:
-            one, two = self._survey(1, shapes), self._survey(2, shapes)
+            one, two = self.survey(1, shapes), self.survey(2, shapes)
         except Error:
             return False
         return all(one[name].ndim == tensor.ndim for name, tensor in two.items() if name in one)
@@ -188,18 +194,16 @@ class Network:
         )
         if rows > 1 and any("DynamicQuantize" in node.op_type for node in self.nodes):
             raise mixes
-        tracer = self.trace(rows, shapes, self.outputs)
-        if rows > 1 and any(call.op_type in ("If", "Loop") for call in tracer.op.tape):  # one decision for all rows
+        if rows > 1 and any(c.op_type in ("If", "Loop") for c in self._tape(rows, shapes)):  # one decision for all rows
             raise mixes
-        outputs = [x for name in self.outputs if isinstance(x := tracer.tensors[name], Tensor) and x.dtype.kind == "f"]
+        tensors = self.survey(rows, shapes)
+        outputs = [tensors[name] for name in self.outputs if name in tensors and tensors[name].dtype.kind == "f"]
         if not outputs:
             raise Error("The model has no floating-point output. Export it with its logits or features as the output.")
-        session = Session(tracer.op.program(outputs[:1]), Device(), optimise=False)
-        rng = np.random.default_rng(0)
-        feeds = {x.name: trial_input(x, (rows + 1, *shape), rng) for x, shape in zip(self.inputs, shapes, strict=True)}
-        [first] = session.run({name: value[:-1] for name, value in feeds.items()})
-        if rows > 1:
-            [second] = session.run({name: value[1:] for name, value in feeds.items()})
+        session, feeds = trial_session(outputs[0]), trial_feeds(self.inputs, rows + 1, shapes)
+        batches = [{name: x[start : start + rows] for name, x in feeds.items()} for start in range(min(rows, 2))]
+        [first], *others = session.device.map(session.run, batches)
+        for [second] in others:
             if not any(_shifted_copy(first, second, axis) for axis, size in enumerate(first.shape) if size == rows):
                 if first.shape[:1] == (rows,):
                     log.warning("A sample's output depends on the others in its batch, so kq runs each sample alone.")
@@ -216,8 +220,17 @@ def _guess(x: Input, attempt: int) -> tuple[int, ...]:
     return tuple(size or sizes[attempt % len(sizes)] for size, sizes in zip(x.shape[1:], guesses, strict=True))
 
 
-def trial_input(x: Input, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """Valid values for any input, and unlike from row to row."""
+def trial_session(output: Tensor) -> Session:
+    return Session(output.op.program([output]), Device.choose("cpu"), optimise=False)
+
+
+def trial_feeds(inputs: Sequence[Input], rows: int, shapes: Shapes) -> dict[str, np.ndarray]:
+    """Valid values for any inputs, and unlike from row to row."""
+    rng = np.random.default_rng(0)
+    return {x.name: _trial_input(x, (rows, *shape), rng) for x, shape in zip(inputs, shapes, strict=True)}
+
+
+def _trial_input(x: Input, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     if axes.is_companion(x.name):
         return np.full(shape, axes.is_mask(x.name) and "key_padding" not in x.name, x.dtype)
     if x.dtype.kind != "f":

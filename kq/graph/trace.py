@@ -169,6 +169,11 @@ def needed(graph: ir.Graph, wanted: Sequence[str]) -> list[ir.Node]:
     return nodes[::-1]
 
 
+def behind(graph: ir.Graph, wanted: Sequence[str]) -> set[str]:
+    """The names of the tensors that the wanted ones depend on."""
+    return {name for node in needed(graph, wanted) for name in reads(node)}
+
+
 def reads(node: ir.Node) -> list[str]:
     """The names of all the tensors that a node reads, inside its subgraphs too."""
     bodies = (attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH)

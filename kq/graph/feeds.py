@@ -1,0 +1,41 @@
+"""Checks a caller's arrays against a network's inputs, and casts them to the types that it takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kq.data.arrays import as_array
+from kq.errors import Error, listing
+from kq.graph.network import Network
+from kq.signature import Input
+
+
+def checked_feeds(network: Network, x: Any) -> dict[str, np.ndarray]:
+    """One array for each input, from an array, a dict, or a tuple in the order of the graph's inputs."""
+    names = [str(value.name) for value in network.graph.inputs]
+    if not isinstance(x, Mapping):
+        arrays = x if isinstance(x, tuple) else (x,)
+        if len(arrays) > len(names):
+            raise Error(f"A tuple holds one array for each of the inputs {listing(names)}, not {len(arrays)} arrays.")
+        x = dict(zip(names, arrays, strict=False))
+    if missing := [name for name in names if name not in x]:
+        raise Error(f"The model's inputs are {listing(names)}. Give a dict that also holds {listing(missing)}.")
+    feeds = {expected.name: _checked(expected, x[expected.name]) for expected in network.inputs}
+    if len({len(array) for array in feeds.values()}) > 1:
+        raise Error(f"The inputs {listing(names)} must all hold the same number of samples.")
+    return feeds
+
+
+def _checked(expected: Input, value: Any) -> np.ndarray:
+    array, what = as_array(value, f"input {expected.name!r}"), f"The input {expected.name!r}"
+    sizes = zip(expected.shape, array.shape, strict=False)
+    if array.ndim != len(expected.shape) or not array.size or any(size not in (None, got) for size, got in sizes):
+        wanted = ", ".join(str(size or role) for size, role in zip(expected.shape, expected.axes, strict=True))
+        raise Error(f"{what} must have the shape ({wanted}), not {array.shape}.")
+    if array.dtype.kind not in "fiub":
+        raise Error(f"{what} takes numbers, not {array.dtype}. kq.Dataset takes sentences.")
+    cast = array.astype(expected.dtype, copy=False)
+    if expected.dtype.kind != "f" and cast is not array and (altered := array[cast != array]).size:
+        raise Error(f"{what} takes whole numbers that fit {expected.dtype}, not {altered[0]}.")
+    return cast
