@@ -65,6 +65,18 @@ def matmul(op: Builder, x: Tensor, w: Tensor) -> Tensor:
     return y.reshape(*x.shape[:-1], w.shape[1])
 
 
+@lowering("Pad")
+def pad(
+    op: Builder, x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    """Name every axis. onnxruntime overlooks `axes` when it moves a Transpose past a Pad."""
+    if axes is None or not x.is_static:
+        raise NotImplementedError
+    widths = np.zeros((2, x.ndim), np.int64)
+    widths[:, axes.value] = pads.value.reshape(2, -1)
+    return op.Pad(x, widths.ravel(), value, **attributes)
+
+
 @lowering("Log1p")
 def log1p(op: Builder, x: Tensor) -> Tensor:
     small = op.Clip(x, -0.5, 0.5)

@@ -89,6 +89,44 @@ def test_grey_pictures_need_no_channel_axis(body, weight):
     assert kq.measure(model, normal(2, 6, 6), {"sid": {"grid": 3}}, layers="y").array("sid", "sigma").shape == (2, 3, 3)
 
 
+POOL = "top = ReduceMax <keepdims = 0> (h, last) \n y = MatMul(top, v)"
+CLOUD, SERIES = ("batch", "channel", "token"), ("batch", "token", "channel")
+
+
+@pytest.mark.parametrize(
+    ("length", "body", "weights", "axes"),
+    [
+        ("P", f"h = MatMul(w, x) \n {POOL}", {"w": (8, 3), "v": (8, 2)}, CLOUD),
+        (20, f"h = Sin(x) \n {POOL}", {"v": (3, 2)}, CLOUD),
+        (20, "h = Sin(x) \n a = Flatten(h) \n y = MatMul(a, v)", {"v": (60, 2)}, CLOUD),
+        (20, "t = Transpose(w) \n h = MatMul(x, t) \n y = Flatten(h)", {"w": (8, 20)}, SERIES),
+        (20, "h = MatMul(w, x) \n a = MatMul(h, v) \n y = Flatten(a)", {"w": (3, 3), "v": (20, 2)}, SERIES),
+        (
+            20,
+            "h = Sin(x) \n a = RNN <hidden_size = 2, layout = 1> (h, w, r) \n y = Flatten(a)",
+            {"w": (1, 2, 20), "r": (1, 2, 2)},
+            SERIES,
+        ),
+    ],
+    ids=["weights on the left", "pooled", "flattened", "three tokens", "three nodes", "three steps"],
+)
+def test_a_channels_first_point_cloud_is_told_from_three_tokens(length, body, weights, axes):
+    text = f"(float[N, 3, {length}] x) => (float[N, M] y) <int64[1] last = {{-1}}> {{ {body} }}"
+    model = kq.load(graph(text, **{name: normal(*shape) for name, shape in weights.items()}))
+    assert model.signature.inputs[0].axes == model.layer("h").axes == axes
+    assert len(model.predict(normal(2, 3, 20))) == 2
+
+
+def test_a_pad_of_some_axes_between_transposes():
+    text = """(float[N, 2, 3] x) => (float[N, 2, 5] y) <int64[2] pads = {0, 2}, int64[1] axes = {1}> {
+        a = Transpose <perm = [0, 2, 1]> (x)
+        b = Pad(a, pads, "", axes)
+        y = Transpose <perm = [0, 2, 1]> (b)
+    }"""
+    x = normal(4, 2, 3)
+    np.testing.assert_array_equal(kq.load(graph(text)).predict(x), np.pad(x, [(0, 0), (0, 0), (0, 2)]))
+
+
 def test_a_sequence_first_recurrence_is_refused():
     text = "(float[T, N, 3] x) => (float[T, 1, N, 2] y) { y = RNN <hidden_size = 2> (x, w, r) }"
     with pytest.raises(kq.Error, match="batch_first"):
