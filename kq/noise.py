@@ -1,8 +1,8 @@
 """Standard normal noise that a graph makes for itself, from one whole number for each draw.
 
-ONNX's random operators cannot be keyed on a sample, and drawing on the host takes a GPU ten times as long as a pass. So
-a draw is the product of two fixed tables, each read from a row that the key chooses: one holds the normal distribution's
-quantiles, and the other random signs. Every coordinate has mean 0 and variance 1 exactly, and any two correlate by
+ONNX's random operators cannot be keyed on a sample, and drawing on the host would starve a GPU. So a draw is the
+product of two fixed tables, each read from a row that the key chooses: one holds the normal distribution's quantiles,
+and the other random signs. Over the keys, every coordinate has mean 0 and variance 1 exactly, and any two correlate by
 about 0.0001. The same key gives the same bits on every device.
 """
 

@@ -16,7 +16,7 @@ from kq.autodiff.decompose import lowerings
 from kq.autodiff.reverse import NoGradient, Rule, backward
 from kq.autodiff.rules import RULES
 from kq.errors import Error
-from kq.graph.build import Builder, Tensor
+from kq.graph.build import Builder, Tensor, tensor_type
 from kq.graph.load import OPSET, read
 from kq.graph.trace import Tracer
 from kq.runtime import IR_VERSION, Device, Feeds, Program, Session
@@ -47,11 +47,11 @@ def check_rule(
     names = ["" if x is None else f"input {position}" for position, x in enumerate(inputs)]
     arrays = {name: _in_precision(x, "float32") for name, x in zip(names, inputs, strict=True) if x is not None}
     varied = [name for name, x in arrays.items() if x.dtype.kind == "f"] if wrt is None else [names[i] for i in wrt]
+    described = [onnx.helper.make_value_info(name, tensor_type(x.shape, x.dtype)) for name, x in arrays.items()]
     for name in rule.op_types if isinstance(rule, Rule) else [rule]:
         domain, _, op_type = name.rpartition(".")
         node = onnx.helper.make_node(op_type, names, [f"output {i}" for i in range(outputs)], None, None, domain)
         node.attribute.extend(itertools.starmap(onnx.helper.make_attribute, attributes.items()))
-        described = [onnx.helper.make_tensor_value_info(name, _element_type(x), x.shape) for name, x in arrays.items()]
         graph = onnx.helper.make_graph([node], name, described, [onnx.ValueInfoProto(name=y) for y in node.output])
         opsets = list(itertools.starmap(onnx.helper.make_opsetid, ({domain: 1} | {"": opset}).items()))
         check_graph(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION), arrays, varied, rules)
@@ -144,7 +144,3 @@ def _float64_operators() -> list[type[OpRun]]:
 def _in_precision(x: ArrayLike, precision: str) -> np.ndarray:
     array = np.asarray(x)
     return array.astype(precision) if array.dtype.kind == "f" else array
-
-
-def _element_type(x: np.ndarray) -> int:
-    return onnx.helper.np_dtype_to_tensor_dtype(x.dtype)

@@ -113,7 +113,9 @@ class Tensor:
         return self if shape == self.shape else self.op.Expand(self, list(shape))
 
     def pad(self, axis: int, before: int, after: int) -> Tensor:
-        return self.op.Pad(self, [before, after], None, [axis]) if before or after else self
+        widths = np.zeros((2, self.ndim), np.int64)  # onnxruntime overlooks Pad's `axes` when it moves a Transpose
+        widths[:, axis] = before, after
+        return self.op.Pad(self, widths.ravel()) if before or after else self
 
     def sum(self, axes: Iterable[int], *, keepdims: bool = False) -> Tensor:
         axes = list(axes)
@@ -129,6 +131,7 @@ class Call:
     attributes: Mapping[str, Any]
     captured: Sequence[Tensor] = ()
     outputs: list[Tensor] = field(default_factory=list)
+    number: int = field(default_factory=itertools.count().__next__)  # later calls have higher ones
 
     @property
     def op_type(self) -> str:
@@ -216,7 +219,7 @@ class Builder:
             elif tensor.source not in calls:
                 calls[tensor.source] = None
                 pending += tensor.source.reads
-        nodes = [call.proto for call in sorted(calls, key=lambda call: int(call.proto.output[0][3:]))]
+        nodes = [call.proto for call in sorted(calls, key=lambda call: call.number)]
         nodes += [onnx.helper.make_node("Identity", [x.name], [f"kq:output{i}"]) for i, x in enumerate(outputs)]
         return self._assemble(nodes, [f"kq:output{i}" for i in range(len(outputs))], leaves)
 
@@ -228,7 +231,7 @@ class Builder:
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         for tensor in leaves:
             if tensor.known is None:
-                graph.input.add(name=tensor.name, type=_type(tensor.shape, tensor.dtype))
+                graph.input.add(name=tensor.name, type=tensor_type(tensor.shape, tensor.dtype))
             else:
                 program.add_constant(tensor.name, tensor.known)
         return program
@@ -276,7 +279,7 @@ class Builder:
             inferred = onnx.shape_inference.infer_node_outputs(
                 onnx.defs.get_schema(proto.op_type, version, proto.domain),
                 proto,
-                {x.name: _type(x.shape, x.dtype) for x in call.reads} | {"": onnx.TypeProto()},
+                {x.name: tensor_type(x.shape, x.dtype) for x in call.reads} | {"": onnx.TypeProto()},
                 data,
                 opset_imports=self._opset_ids,
             )
@@ -299,7 +302,7 @@ def _element_type(dtype: DTypeLike) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _type(shape: tuple[int, ...], dtype: np.dtype) -> onnx.TypeProto:
+def tensor_type(shape: tuple[int, ...], dtype: np.dtype) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(_element_type(dtype), None if UNKNOWN in shape else shape)
 
 

@@ -23,7 +23,7 @@ class Trial:
     draws: int
 
     def keys(self, purpose: str) -> Iterator[np.ndarray]:
-        """(samples, draws) for one step after another. They depend only on the seed, the sample's id and the purpose."""
+        """(samples, draws) for step after step. They depend only on the seed, the sample's id and the purpose."""
         streams = [self.batch.rng(i, "noise", purpose) for i in range(len(self.batch))]
         while True:
             yield from np.stack([stream.integers(KEYS, size=(STEPS_AT_ONCE, self.draws)) for stream in streams], axis=1)

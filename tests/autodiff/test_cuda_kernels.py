@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx_text import operators, trace
+import pytest
+from onnx_text import check, normal, operators, parse, trace
 
 import kq.demo
-from kq.autodiff import layout, reverse, rules, winograd
+from kq import distortion, noise
+from kq.autodiff import layout, recurrent, reverse, rules, winograd
 from kq.graph import build
 
 # What the CUDA provider of onnxruntime 1.32 registers at opset 20, from its `get_all_opkernel_def()`.
@@ -38,7 +40,7 @@ def test_no_rule_mentions_an_operator_without_a_kernel():
     """Reading the source reaches every branch of every rule."""
     files = [
         *Path(rules.__file__).parent.glob("*.py"),
-        *(Path(inspect.getfile(each)) for each in (build, layout, reverse, winograd)),
+        *(Path(inspect.getfile(each)) for each in (build, distortion, layout, noise, recurrent, reverse, winograd)),
     ]
     pattern = re.compile(r'\bop\.([A-Z]\w*)|_operator\("(\w+)|\.call\("(\w+)"')
     mentioned = {"".join(groups) for file in files for groups in pattern.findall(file.read_text())}
@@ -55,3 +57,16 @@ def test_real_exports_stay_on_the_device(assets):
     assert paths
     for path in paths:
         assert gradient_operators(path, np.load(path.with_suffix(".npz"))["x"]) <= ON_CUDA, path.name
+
+
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 0, 1, 1], [2, 0, 0, 2], [0, 0, 0, 0]], ids=str)
+@pytest.mark.parametrize("size", [7, 8])
+def test_a_strided_gradient_pads_both_ends_alike(pads, size):
+    """CUDA has a kernel for ConvTranspose, but refuses any other padding."""
+    text = f"(float[N, 2, {size}, {size}] x) => (y) {{ y = Conv <strides = [2, 2], pads = {pads}> (x, w) }}"
+    model, x = parse(text, w=normal(3, 2, 3, 3)), normal(1, 2, size, size)
+    source, y = trace(model, x, gradient=True)
+    reverse.backward(y, y, [source], rules.RULES)
+    [used] = [call.attributes["pads"] for call in y.op.tape if call.op_type == "ConvTranspose"]
+    assert used[:2] == used[2:]
+    check(model, x)

@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx_text import evaluate, normal, operators, parse, trace
 
+import kq
 from kq.autodiff import winograd
 from kq.autodiff.check import STEP, check_graph, check_rule
 from kq.autodiff.reverse import backward
@@ -214,3 +215,13 @@ def test_rules_hold_at_newer_opsets(opset):
     text = text if opset > 20 else text.replace("GroupNormalization<num_groups=2>", "InstanceNormalization")
     weights = {"scale": normal(16), "w": normal(16, 1, 3, 3), "pads": [0, 0, 1, 1] * 2, "indices": [3, 1, 3]}
     check_graph(parse(text, opset, **weights), {"x": normal(2, 16, 8, 8)}, ["x"])
+
+
+def test_a_slice_between_transposes():
+    text = """(float[N, 2, 3] x) => (y) <int64[1] s = {0}, int64[1] e = {2}, int64[1] axis = {1}> {
+        a = Transpose <perm = [0, 2, 1]> (x)
+        b = Slice(a, s, e, axis)
+        y = Transpose <perm = [0, 2, 1]> (b)
+    }"""
+    gradient = kq.load(parse(text)).gradient(np.ones((4, 2, 3)), np.ones((4, 2, 2)))
+    np.testing.assert_array_equal(gradient, np.broadcast_to([1, 1, 0], (4, 2, 3)))

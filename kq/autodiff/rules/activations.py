@@ -29,8 +29,8 @@ log_softmax = rule("LogSoftmax")(lambda op, g, y, x, axis=-1: g - op.Exp(y) * g.
 def gate(g: Tensor, y: Tensor, low: float, high: float | None = None) -> Tensor:
     """`g` where `y` lies strictly between the bounds, and 0 elsewhere.
 
-    On the CPU, multiplying by a mask is quicker than selecting, but would turn the infinite slope of a root or logarithm
-    at 0 into NaN. So it is kept for cotangents that come from a convolution.
+    On the CPU, multiplying by a mask is quicker than selecting, but would turn the infinite slope of a root or
+    logarithm at 0 into NaN. So it is kept for cotangents that come from a convolution.
     """
     if not (g.op.for_cpu and y.dtype == np.float32 and origins(g) <= {*BLOCKED, "ConvTranspose"}):
         return g.op.Where(y > low if high is None else (y > low) & (y < high), g, 0.0)

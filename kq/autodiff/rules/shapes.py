@@ -61,21 +61,11 @@ def tile(op: Builder, g: Tensor, y: Tensor, x: Tensor, repeats: Tensor) -> Tenso
 
 
 @rule("Pad")
-def pad(
-    op: Builder,
-    g: Tensor,
-    y: Tensor,
-    x: Tensor,
-    pads: Tensor,
-    value: Tensor | None = None,
-    axes: Tensor | None = None,
-    *,
-    mode: str = "constant",
-) -> Cotangents:
+def pad(op: Builder, g: Tensor, y: Tensor, x: Tensor, pads: Tensor, *_: Any, mode: str = "constant") -> Cotangents:
     if mode == "constant":
-        inside = op.Pad(g, -pads.value, None, axes)
-        return inside, None, lambda: g - op.Pad(inside, pads, None, axes)
-    for axis, widths in zip(listed(axes, range(x.ndim)), pads.value.reshape(2, -1).T, strict=True):
+        inside = op.Pad(g, -pads.value)
+        return inside, None, lambda: g - op.Pad(inside, pads)
+    for axis, widths in enumerate(pads.value.reshape(2, -1).T):
         if widths.any():
             sources = op.Pad(np.arange(x.shape[axis]), widths, mode=mode)
             g = scatter_along(g, sources, axis, x.shape[axis])
