@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kq
-from kq.runtime import CUDA, driver
+from kq.runtime import CUDA, driver, session
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not driver.gpus(), reason="there is no NVIDIA GPU")]
 LAYERS = ["stem", "block3"]
@@ -57,3 +57,21 @@ def test_sentences_agree_with_the_cpu(gpu):
 
 def test_the_gpu_is_the_default():
     assert kq.load(kq.demo.MODEL).device.provider == CUDA
+
+
+def test_rows_are_halved_when_the_gpus_memory_really_runs_out(cpu, gpu, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "kq")
+    monkeypatch.setitem(session.CUDA_OPTIONS, "gpu_mem_limit", 48 * 2**20)
+    got, wanted = (kq.measure(model, kq.demo.data(128), "sid", layers="stem") for model in (gpu, cpu))
+    assert "The memory ran out" in caplog.text
+    np.testing.assert_allclose(got.array("sid", "entropy"), wanted.array("sid", "entropy"), atol=0.02)
+
+
+def test_a_cluster_worker_owns_the_gpu(cpu):
+    distributed = pytest.importorskip("distributed")
+    model, data = kq.load(cpu, device="cuda"), kq.demo.data(8)
+    with distributed.Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
+        got = kq.measure(model, data, "sid", layers="stem", executor=client)
+    wanted = kq.measure(cpu, data, "sid", layers="stem")
+    assert not got.notes  # a worker on another provider leaves one
+    np.testing.assert_allclose(got.array("sid", "entropy"), wanted.array("sid", "entropy"), atol=0.02)
