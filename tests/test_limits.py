@@ -44,7 +44,13 @@ def test_a_picture_file_is_refused_from_its_header(tmp_path, side):
 def test_a_picture_as_it_enters_the_model(tmp_path):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     assert_refused("4096", PICTURES, kq.Dataset.read(tmp_path, preprocess="unit:5000"))
-    assert_refused("4096", PICTURES, np.broadcast_to(np.float32(0), (1, 3, 50_000, 50_000)))
+
+
+@pytest.mark.parametrize(("preprocess", "figure"), [(None, "4096 x 4096 pixels"), ("unit:8", "150 megapixels")])
+def test_an_array_is_refused_from_its_header(tmp_path, monkeypatch, preprocess, figure):
+    np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.uint8, (1, 1, 13_000, 13_000))
+    monkeypatch.setattr(arrays.Mapped, "__getitem__", lambda *_: pytest.fail("It was read."))
+    assert_refused(figure, PICTURES, kq.Dataset.read(tmp_path / "a.npy", preprocess=preprocess))
 
 
 def test_units():

@@ -35,7 +35,7 @@ class Mapped:
             raise _unreadable(path, error) from None
         if not array.ndim:
             raise Error(f"{path} holds a single number. Save an array with one row a sample.")
-        self.path, self.shape = path.resolve(), array.shape
+        self.path, self.shape, self.dtype = path.resolve(), array.shape, array.dtype
         self._layout = (array.dtype, "r", array.offset, array.shape, "C" if array.flags.c_contiguous else "F")
 
     def __len__(self) -> int:
@@ -130,9 +130,8 @@ def conform(sample: np.ndarray, spec: Input) -> np.ndarray:
             f"A sample has the shape {sample.shape}, but the model's input {spec.name!r} takes {describe(spec)}. "
             + _remedy(sample.shape, spec)
         )
-    sides = [size for size, role in zip(sample.shape, spec.axes[1:], strict=True) if role == "spatial"]
-    if spec.is_image and math.prod(sides) > MAX_SIDE**2:
-        raise Error(f"It has {sides[1]} x {sides[0]} pixels, and the limit is {MAX_SIDE} x {MAX_SIDE}. Scale it down.")
+    if spec.is_image:
+        check_pixels(sample.shape)
     if sample.dtype.kind not in "biuf":
         raise Error(f"The input {spec.name!r} holds {sample.dtype.name} values. Give real numbers.")
     if not np.isfinite(sample).all():
@@ -147,6 +146,13 @@ def conform(sample: np.ndarray, spec: Input) -> np.ndarray:
     if spec.is_token_ids and (cast < 0).any():
         raise Error(f"The input {spec.name!r} holds negative token ids. Give the ids of the model's tokenizer.")
     return cast
+
+
+def check_pixels(shape: Sequence[int], most: int = MAX_SIDE**2) -> None:
+    """Refuse too large a picture, in whichever layout."""
+    if math.prod(sorted(shape)[-2:]) > most:
+        limit = f"{MAX_SIDE} x {MAX_SIDE} pixels" if most == MAX_SIDE**2 else f"{most // 10**6} megapixels"
+        raise Error(f"A sample of the shape {tuple(shape)} is above the limit of {limit}. Scale it down.")
 
 
 def describe(spec: Input) -> str:

@@ -3,17 +3,18 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from kq.data import arrays, files, keys, sheets, tokens
+from kq.data import arrays, files, keys, sheets
 from kq.data.arrays import Mapped, Rows
 from kq.data.files import Folder
 from kq.data.labels import Labels, attempt
 from kq.data.masks import find_maps, read_concept_names
+from kq.data.pictures import MAX_PIXELS
 from kq.data.preprocess import Choice, parse
 from kq.data.samples import Samples
 from kq.data.sheets import Sheet
@@ -192,7 +193,7 @@ class Dataset:
 
     def _by_key(self, given: dict[str, Any], signature: Signature, notes: list[str]) -> tuple[Any, Labels | str | None]:
         """The inputs by the model's names, and the labels. Only the model can tell whether `y` is one of its inputs."""
-        used, main = _input_keys(given, signature), signature.inputs[0].name
+        used, main = keys.of_inputs(given, signature), signature.inputs[0].name
         spare, labels = [key for key in given if key not in used.values()], self._labels
         if labels is None and (found := keys.of_labels(spare, used[main])):
             labels = f"{listing(found)} could each be them. Keep one."
@@ -215,23 +216,32 @@ class Dataset:
             self._refuse_preprocess()
             return Sentences(inputs, maps, signature), len(inputs)
 
-        columns = inputs if isinstance(inputs, dict) else dict.fromkeys(_input_keys([main.name], signature), inputs)
+        columns = inputs if isinstance(inputs, dict) else dict.fromkeys(keys.of_inputs([main.name], signature), inputs)
+        return self._array_source(columns, signature, notes)
+
+    def _array_source(self, columns: dict[str, Rows], signature: Signature, notes: list[str]) -> tuple[Source, int]:
+        maps, main = self._maps, signature.inputs[0]
         shape = arrays.shape_of(columns[main.name])
         if self._from_loader and len(shape) < len(main.shape):
             raise Error(f"The loader's items lack an axis. It must give batches, each sample {arrays.describe(main)}.")
-        if arrays.fits(shape, main.shape[1:]):  # one sample, without a batch axis
+        rows = columns[main.name]
+        is_pixels = main.is_image and getattr(rows[0] if isinstance(rows, list) else rows, "dtype", None) == np.uint8
+        as_pictures = is_pixels and (self._preprocess or (signature.card.preprocess and main.dtype != np.uint8))
+        single = arrays.fits(shape, main.shape[1:])  # one sample, without a batch axis
+        if main.is_image:  # before a sample is read from disk
+            arrays.check_pixels(shape if single else shape[1:], MAX_PIXELS if as_pictures else arrays.MAX_SIDE**2)
+        if single:
             columns = {name: np.asarray(rows[:])[None] for name, rows in columns.items()}
             maps = {kind: rows if len(rows) == 1 else np.asarray(rows[:])[None] for kind, rows in maps.items()}
         if len(set(map(len, columns.values()))) > 1:
             counts = ", ".join(f"{name!r} {len(rows)}" for name, rows in columns.items())
             raise Error(f"The inputs differ in their number of samples: {counts}. Give one row a sample in each.")
         rows = columns[main.name]
-        if main.is_image and np.asarray(rows[0]).dtype == np.uint8:
-            if self._preprocess or (signature.card.preprocess and main.dtype != np.uint8):
-                notes.append("The uint8 arrays were taken as pictures, and went through the preprocessing.")
-                return Pictures(rows, self._preprocess, maps, signature), len(rows)
-            if main.dtype != np.uint8:
-                notes.append("The uint8 arrays go to the model as they are, from 0 to 255.")
+        if as_pictures:
+            notes.append("The uint8 arrays were taken as pictures, and went through the preprocessing.")
+            return Pictures(rows, self._preprocess, maps, signature), len(rows)
+        if is_pixels and main.dtype != np.uint8:
+            notes.append("The uint8 arrays go to the model as they are, from 0 to 255.")
         self._refuse_preprocess()
         return Arrays(columns, maps, signature), len(rows)
 
@@ -255,13 +265,6 @@ def _as_inputs(inputs: Any) -> Any:
         if not isinstance(item, str | bytes):
             raise Error(f"Sentence {n} is {item!r}, which is no text. Replace or remove it.")
     return _Text(item.decode() if isinstance(item, bytes) else str(item) for item in inputs)
-
-
-def _input_keys(given: Collection[str], signature: Signature) -> dict[str, str]:
-    """What goes with token ids can be worked out from them."""
-    optional = [*tokens.COMPANIONS, *([signature.padding.input] if signature.padding else [])]
-    names = [spec.name for spec in signature.inputs]
-    return keys.of_inputs(given, names, optional if signature.inputs[0].is_token_ids else ())
 
 
 def _shuffles(loader: Any) -> bool:

@@ -1,16 +1,21 @@
 """Which arrays of a dict or an .npz file are the model's inputs, and which the labels."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
+from kq.data.tokens import COMPANIONS
 from kq.errors import Error, listing
+from kq.signature import Signature
 
 _INPUTS = {"x", "input", "inputs", "image", "images", "imgs", "data", "features", "text", "sentences"}
 _LABELS = {"y", "label", "labels", "target", "targets"}
 
 
-def of_inputs(keys: Collection[str], names: Sequence[str], optional: Collection[str] = ()) -> dict[str, str]:
-    """The key for each of the model's inputs `names`. The main one may go by any key, if no other is missing."""
+def of_inputs(keys: Collection[str], signature: Signature) -> dict[str, str]:
+    """The key for each of the model's inputs. The main one may go by any key, if no other is missing."""
+    names, padding = [spec.name for spec in signature.inputs], signature.padding
+    # What goes with token ids can be worked out from them.
+    optional = [*COMPANIONS, *([padding.input] if padding else [])] if signature.inputs[0].is_token_ids else []
     found = {name: name for name in names if name in keys}
     missing = [name for name in names if name not in found and (name not in optional or name == names[0])]
     if missing == [names[0]] and (choices := likely_inputs([key for key in keys if key not in found])):
