@@ -18,7 +18,7 @@ from kq.runtime import Feeds
 
 Gradients = Literal["auto", "reverse", "forward"]
 FORWARD_ONLY, STRAIGHT_THROUGH = "forward passes only", "straight-through"
-NOISE, SIGMA, REFERENCE, WEIGHTS = "kq:noise", "kq:sigma", "kq:reference", "kq:weights"
+NOISE, SIGMA, REFERENCE, WEIGHTS, GAINS = "kq:noise", "kq:sigma", "kq:reference", "kq:weights", "kq:gains"
 FINEST_GRID = 256  # cells along an axis, for which a matrix product beats a gather
 
 
@@ -58,6 +58,7 @@ def _step(
     layers: Sequence[Layer],
     units: UnitMap,
     weights: tuple[int, ...] | None,
+    gains: tuple[int, ...] | None,
     real: tuple[int, ...] | None,
     keyed: bool,
     gradient: bool,
@@ -69,6 +70,7 @@ def _step(
         op, clean = x.op, site.samples_first(x)
         sigma.append(op.input(SIGMA, (request.rows, int(units.array.max()) + 1)))
         draw = noise.keyed(op, clean.shape, site.axes, real) if keyed else op.input(NOISE, clean.shape)
+        draw = draw if gains is None else draw * op.input(GAINS, (request.rows, *gains))
         return site.graph_order(clean + draw * units.spread(sigma[0]))
 
     tracer = request.trace(layers, {site.tensor: add_noise}, gradient=gradient)
@@ -100,7 +102,7 @@ def method(compile: Compiler, layer: Layer, site: Layer, gradients: Gradients) -
     if gradients != "forward":
         with contextlib.suppress(*([NoGradient] if gradients == "auto" else [])):
             one_unit = UnitMap((1,) * (len(site.shape) - 1), bytes(8))
-            return compile.note(_step, [layer, site], one_unit, None, None, False, True)
+            return compile.note(_step, [layer, site], one_unit, None, None, None, False, True)
     return FORWARD_ONLY
 
 
@@ -122,18 +124,20 @@ class Distortion:
         *,
         draws: int,
         weights: np.ndarray | None,
+        gains: np.ndarray | None,
         real: np.ndarray | None,
         method: str,
     ) -> None:
         self.device, self.units = compile.device, int(units.max()) + 1
         self._samples, self._draws, self._method = len(next(iter(feeds.values()))), draws, method
         unit_map = UnitMap(units.shape, units.astype(np.int64).tobytes())
-        shapes = (None if x is None else x.shape[1:] for x in (weights, real))
+        shapes = (None if x is None else x.shape[1:] for x in (weights, gains, real))
         self._compile = functools.partial(
             compile, _step, feeds, self._samples * draws, [layer, site], unit_map, *shapes
         )
         self._bound: dict[tuple[bool, bool], Bound] = {}
-        self._resident = dict(feeds) | ({} if weights is None else {WEIGHTS: weights.astype(np.float32)})
+        factors = {WEIGHTS: weights, GAINS: gains}
+        self._resident = dict(feeds) | {name: x.astype(np.float32) for name, x in factors.items() if x is not None}
         if real is not None:
             self._resident[noise.PLACES] = noise.places(real)
         self._reference = self._features(self._compile(True, False))

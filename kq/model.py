@@ -146,12 +146,14 @@ class Model:
         draws: int = 1,
         at: str | None = None,
         weights: np.ndarray | None = None,
+        gains: np.ndarray | None = None,
         gradients: Gradients = "auto",
     ) -> Distortion:
         """The fused perturbation step for some samples and one layer.
 
         Noise enters at the input, or at the layer `at`. `units` numbers the unit of each coordinate there from 0, and
-        broadcasts to one sample. `weights` multiply the features before they are compared. Padding counts nowhere.
+        broadcasts to one sample. `weights` multiply the features before they are compared, and `gains`, which have a
+        sample's axes, the noise. Padding counts nowhere.
         """
         feeds, target, units = self._feeds(x), self.layer(layer), np.asarray(units)
         if (real := self.real_positions(feeds, layer)) is not None:
@@ -159,10 +161,12 @@ class Model:
         if weights is not None:
             weights = weights.reshape((1,) * (len(target.shape) - weights.ndim) + weights.shape)
             weights = np.broadcast_to(weights, (_count(feeds), *weights.shape[1:]))
+        if gains is not None:
+            gains = np.broadcast_to(gains, (_count(feeds), *gains.shape))
         way = self.gradient_method(layer, at=at, gradients=gradients)
         site, real = self.layer(at or self.entry), self.real_positions(feeds, at or self.entry)
         return Distortion(
-            self._compile, feeds, target, site, units, draws=draws, weights=weights, real=real, method=way
+            self._compile, feeds, target, site, units, draws=draws, weights=weights, gains=gains, real=real, method=way
         )
 
     def gradient_method(self, layer: str, *, at: str | None = None, gradients: Gradients = "auto") -> str:

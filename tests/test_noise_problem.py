@@ -46,6 +46,17 @@ def test_each_column_of_a_table_has_its_own_scale():
     np.testing.assert_allclose(sigma.mean(axis=0), closed_form(weight, x.std(axis=0)), rtol=0.02)
 
 
+@pytest.mark.parametrize(("shape", "units"), [((6, 10, 2), None), ((6, 2), np.array([0, 0]))], ids=["series", "table"])
+def test_the_units_of_measure_of_what_shares_a_sigma_change_no_entropy(shape, units):
+    def entropy(gains):
+        dimensions = ", ".join(map(str, shape[1:]))
+        text = f"(float[N, {dimensions}] x) => (y) {{ a = MatMul(x, w) \n y = Tanh(a) }}"
+        x = np.random.default_rng(0).normal(size=shape) * gains
+        return solve(graph(text, w=3 * uneven_weight(8, 2) / gains[:, None]), x, units=units).array("sid", "entropy")
+
+    np.testing.assert_allclose(entropy(np.array([1, 1000.0])), entropy(np.ones(2)), atol=1e-3)
+
+
 def test_an_ignored_unit_sits_at_the_cap_and_the_others_share_the_budget():
     weight = np.diag([1.0, 2, 0, 0])
     sigma = solve(linear(weight), table(2, 4), tolerance=0.01, scale=3.0).array("sid", "sigma")

@@ -111,8 +111,8 @@ class Job:
 
     def _resolved(self, request: Request) -> Request:
         metric, main = request.metric, self.model.signature.inputs[0]
-        for need in sorted({"labels", "masks", "concepts"}.intersection(metric.needs) - self.data.has):
-            raise Error(f"{metric.name} needs {need}, and the data has none. Give them as {need}=, or with --{need}.")
+        for need in sorted({"labels", "masks", "concepts"}.intersection(metric.needs)):
+            self.data.require(need, metric.name)
         if "images" in metric.needs and not main.is_image:
             raise Error(f"{metric.name} measures models of images, and this one's input has the axes {main.axes}.")
         if "tokens" in metric.needs and "token" not in main.axes:

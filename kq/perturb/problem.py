@@ -29,6 +29,7 @@ class NoiseSolver:
     """Where noise enters, in which units, and how precisely to solve. As a metric's keyword, its fields are options."""
 
     USUAL_PASSES: ClassVar[int] = 1024  # the ceiling at the default tolerance. Half the tolerance gets four times it
+    SCALES_CHANNELS: ClassVar[bool] = False  # whether each channel of a series has a scale of its own
 
     grid: Count = 16
     units: np.ndarray | None = None
@@ -49,8 +50,15 @@ class NoiseSolver:
         firsts = [data.batch(group[:1]) for group in data.groups(len(data))]
         units = [self._units(model, batch) for batch in firsts]
         scale = np.asarray(self._scale(model, data) if self.scale is None else self.scale, float)
-        if scale.shape not in ((), units[0].index.shape if len(site.shape) == 2 else ()):
-            raise Error(f"scale must be a number, or one for each column of a table, not of the shape {scale.shape}.")
+        if scale.ndim:
+            if "channel" not in site.axes or scale.squeeze().shape not in (
+                (),
+                (site.shape[site.axes.index("channel")],),
+            ):
+                raise Error(
+                    f"scale must be a number, or one for each column or channel, not of the shape {scale.shape}."
+                )
+            scale = scale.reshape([-1 if role == "channel" else 1 for role in site.axes[1:]])
         if not (np.isfinite(scale) & (scale >= 0)).all() or not scale.any():
             raise Error("The inputs do not vary, so they set no scale for the noise. Give more samples, or set scale.")
         if slow := [
@@ -145,7 +153,8 @@ class NoiseSolver:
         """The standard deviation over the data set of what the noise is added to."""
         site = self.at or model.entry
         if site == model.signature.inputs[0].name:
-            return data.scale
+            is_series = "token" in model.layer(site).axes and data.channel_scales.size > 1
+            return data.channel_scales if is_series and self.SCALES_CHANNELS else data.scale
         count, total, squares = 0, 0.0, 0.0
         for batch in data.batches(model.batch_size(data.batch([0]).inputs) * model.device.threads):
             values, real = self._at_site(model, batch).astype(float), model.real_positions(batch.inputs, site)
@@ -156,7 +165,11 @@ class NoiseSolver:
     def _trial(self, model: Model, batch: Batch, layer: str, units: Units, weights: np.ndarray | None) -> Trial:
         site = model.layer(self.at or model.entry)
         real = model.real_positions(batch.inputs, site.name)
-        scale = np.sqrt(units.mean(np.ones((1, *units.index.shape)) * np.asarray(self.scale) ** 2))
+        own, gains = np.asarray(self.scale), None
+        scale = np.sqrt(units.mean(np.ones((1, *units.index.shape)) * own**2))
+        if own.ndim:  # coordinates of unlike scales share a unit's sigma in proportion to them
+            shared = units.spread(scale)[0]
+            gains = own / np.where(shared > 0, shared, 1)
         scale = scale.reshape(1, -1) * (np.ones((len(batch), 1)) if real is None else units.total(real) > 0)
         # A long solve on a small table would be all overhead at one draw a step.
         small = len(site.shape) == 2 or (None not in site.shape[1:] and math.prod(site.shape[1:]) <= 1024)  # type: ignore[arg-type]
@@ -164,7 +177,14 @@ class NoiseSolver:
             int(np.clip((self.passes or 0) // 2048, 1, 32)) if small and self.gradients != "forward" else 1
         )
         step = model.distortion(
-            batch.inputs, layer, units.index, draws=draws, at=self.at, weights=weights, gradients=self.gradients
+            batch.inputs,
+            layer,
+            units.index,
+            draws=draws,
+            at=self.at,
+            weights=weights,
+            gains=gains,
+            gradients=self.gradients,
         )
         return Trial(step, batch, scale, draws)
 
@@ -172,6 +192,8 @@ class NoiseSolver:
 @dataclass(frozen=True, eq=False)
 class NoiseProblem(NoiseSolver):
     """Information discarding: the budget is `alpha` times the distortion of a uniform sigma of `noise` x `scale`."""
+
+    SCALES_CHANNELS: ClassVar[bool] = True
 
     noise: Annotated[float, Range(above=0, below=1)] = 0.1
     alpha: Positive = 1.5
