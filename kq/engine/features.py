@@ -3,16 +3,18 @@
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from kq.data import Samples
+from kq.data import Batch, Samples
 from kq.errors import Error
 from kq.model import Model
 
 CHUNK_BYTES = 64 * 2**20
+BATCHES_A_THREAD = 32  # whose results may wait in memory
+T = TypeVar("T")
 
 
 class Stored:
@@ -22,6 +24,7 @@ class Stored:
         self.shape = shape
         self._file = tempfile.TemporaryFile(prefix="kq-", buffering=0)  # noqa: SIM115 - gone even after a kill
         weakref.finalize(self, self._file.close)
+        self._writing = threading.Lock()
         self._sample_bytes = 4 * int(np.prod(shape[1:]))
         self._file.truncate(shape[0] * self._sample_bytes)
 
@@ -41,11 +44,12 @@ class Stored:
 
     def write(self, indices: Sequence[int], values: np.ndarray) -> None:
         padding = [(0, 0), *((0, full - size) for full, size in zip(self.shape[1:], values.shape[1:], strict=True))]
-        values = np.ascontiguousarray(np.pad(values, padding) if np.any(padding) else values)
+        values = np.ascontiguousarray(np.pad(values, padding) if np.any(padding) else values, np.float32)
         try:
-            for index, value in zip(indices, values, strict=True):
-                self._file.seek(index * self._sample_bytes)
-                value.tofile(self._file)
+            with self._writing:
+                for index, value in zip(indices, values, strict=True):
+                    self._file.seek(index * self._sample_bytes)
+                    value.tofile(self._file)
         except OSError as error:
             size = len(self) * self._sample_bytes / 2**30
             raise Error(
@@ -56,12 +60,13 @@ class Stored:
 class Features:
     """Features with their channels on axis 1, whatever the model's own layout, and zero at padding.
 
-    A classifier's logits are there too, under `model.logits`. Nothing is computed before the first use.
+    The first use computes all the chosen layers. Any other, such as `model.logits` or the input, comes along if that
+    use asks for it, and takes a pass of its own later.
     """
 
     def __init__(self, model: Model, data: Samples, layers: list[str], *, keep: bool) -> None:
         self._model, self._data, self._keep = model, data, keep
-        self.layers = list(dict.fromkeys([*layers, *([model.logits] if model.signature.n_classes else [])]))
+        self.layers = list(layers)
         self._stored: dict[str, Stored] = {}
         self._pooled: dict[str, np.ndarray] = {}
         self._totals: dict[str, np.ndarray] = {}  # the count, sum and sum of squares of each channel
@@ -71,60 +76,90 @@ class Features:
         """A layer's features in full: (samples, channels, *positions)."""
         if not self._keep:
             raise Error("A metric that reads features in full must declare needs=['features'].")
-        self._gather()
+        self._gather([layer])
         return self._stored[layer]
 
     def pooled(self, layer: str) -> np.ndarray:
         """Each channel's mean over the positions: (samples, channels)."""
-        self._gather()
+        self._gather([layer])
         return self._pooled[layer]
 
     def spread(self, layer: str) -> np.ndarray:
         """Each channel's standard deviation over all samples and positions."""
-        self._gather()
+        self._gather([layer])
         count, total, squares = self._totals[layer]
         variance = squares / count - (total / count) ** 2
         return np.sqrt(np.where(variance > 1e-12 * squares / count, variance, 0))  # the rest is float32's rounding
 
+    def require_finite(self, *layers: str) -> None:
+        self._gather(layers)
+        for layer in layers:
+            if not np.isfinite(self._pooled[layer]).all():
+                raise Error(f"The features of {layer!r} are not finite. Check the inputs' preprocessing.")
+
+    def alongside(self, read: Callable[[Batch], Iterable[T]]) -> list[T]:
+        """What `read` finds for each sample of each batch. As the first use, it spares a reading of the data."""
+        found = self._gather([], read)
+        return [found[i] for i in range(len(self._data))]
+
     def of(self, indices: Sequence[int] | np.ndarray) -> dict[str, Stored]:
-        """Every layer in full for some samples, from a pass of their own. It holds only as much disk as they take."""
+        """The chosen layers in full for some samples, from a pass of their own. Only they take room on disk."""
         stored: dict[str, Stored] = {}
         places = {int(index): place for place, index in enumerate(indices)}
-        for name, part, values, _ in self._passes(places):
-            if name not in stored:
-                stored[name] = Stored((len(places), *values.shape[1:]))
-            stored[name].write([places[index] for index in part], values)
+
+        def store(batch: Batch) -> None:
+            for name, values, _ in self._run(batch, self.layers):
+                if name not in stored:
+                    stored[name] = Stored((len(places), *values.shape[1:]))
+                stored[name].write([places[index] for index in batch.indices], values)
+
+        list(self._map(store, places))
         return stored
 
-    def _gather(self) -> None:
+    def _gather(self, wanted: Iterable[str], read: Callable[[Batch], Iterable[T]] | None = None) -> dict[int, T]:
         count = len(self._data)
-        with self._lock:
-            if self._totals:
-                return
-            totals: dict[str, np.ndarray] = {}
-            for name, part, values, real in self._passes(range(count)):
-                if name not in totals:
-                    self._pooled[name] = np.empty((count, values.shape[1]), np.float32)
+        found: dict[int, T] = {}
+
+        def store(batch: Batch) -> dict[str, np.ndarray]:
+            if read:
+                found.update(zip(batch.indices, read(batch), strict=True))
+            own = {}
+            for name, values, real in self._run(batch, missing):
+                if name not in self._pooled:
                     if self._keep:
                         self._stored[name] = Stored((count, *values.shape[1:]))
-                sums = _sums(values, real)
-                totals[name] = totals.get(name, 0) + sums.sum(axis=1)
-                self._pooled[name][part] = sums[1] / sums[0]
+                    self._pooled[name] = np.empty((count, values.shape[1]), np.float32)
                 if self._keep:
-                    self._stored[name].write(part, values)
-            self._totals = totals
+                    self._stored[name].write(batch.indices, values)
+                sums = _sums(values, real)
+                self._pooled[name][batch.indices], own[name] = sums[1] / sums[0], sums.sum(axis=1)
+            return own
 
-    def _passes(self, indices: Iterable[int]) -> Iterator[tuple[str, list[int], np.ndarray, np.ndarray | None]]:
-        """A layer, some samples, their features and their real positions. The longest sequences come first."""
+        with self._lock:
+            missing = [name for name in dict.fromkeys([*self.layers, *wanted]) if name not in self._totals]
+            totals: dict[str, Any] = dict.fromkeys(missing, 0)
+            for own in self._map(store, range(count)) if missing or read else ():
+                totals = {name: totals[name] + own[name] for name in missing}
+            self._totals |= totals
+        return found
+
+    def _map(self, function: Callable[[Batch], T], indices: Iterable[int]) -> Iterator[T]:
+        """Each thread reads its own batches. The first runs alone and has the longest sequences, so it sets sizes."""
         model, data = self._model, self._data
         longest_first = sorted(indices, key=lambda i: data.shapes[i], reverse=True)
-        size = model.batch_size(data.batch(longest_first[:1]).inputs) * model.device.threads
-        for batch in data.batches(size, indices=longest_first):
-            for name, values in model.activations(batch.inputs, self.layers).items():
-                layer, real = model.layer(name), model.real_positions(batch.inputs, name)
-                if real is not None:
-                    values, real = values * real, layer.channels_first(np.broadcast_to(real, values.shape))
-                yield name, batch.indices, layer.channels_first(values), real
+        first, *others = data.groups(model.batch_size(data.batch(longest_first[:1]).inputs), longest_first)
+        yield function(data.batch(first))
+        step = BATCHES_A_THREAD * model.device.threads
+        for start in range(0, len(others), step):
+            yield from model.device.map(lambda group: function(data.batch(group)), others[start : start + step])
+
+    def _run(self, batch: Batch, layers: list[str]) -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
+        """Each layer's name, its features and its real positions."""
+        for name, values in self._model.activations(batch.inputs, layers).items() if layers else ():
+            layer, real = self._model.layer(name), self._model.real_positions(batch.inputs, name)
+            if real is not None:
+                values, real = values * real, layer.channels_first(np.broadcast_to(real, values.shape))
+            yield name, layer.channels_first(values), real
 
 
 def _sums(values: np.ndarray, real: np.ndarray | None) -> np.ndarray:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 PENALTIES = (math.inf, 100, 10, 1, 0.1, 0.01, 1e-3, 1e-4, 0)
 ROUNDING = 1e-6  # of a product of float32 rows. A penalty of this order keeps the equations positive definite

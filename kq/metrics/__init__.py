@@ -1,4 +1,7 @@
-"""The built-in metrics. They are a plugin like any other, and use kq's public names alone."""
+"""The built-in metrics. They are a plugin like any other, and use kq's public names alone.
+
+Every run imports them all. So they import matplotlib where they draw, and plain `scipy`, which loads its parts on use.
+"""
 
 import kq
 from kq.metrics.gmi import gmi

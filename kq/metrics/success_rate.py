@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import entr
+import scipy
 
 import kq
 
@@ -59,4 +59,4 @@ def by_class(values: dict[str, np.ndarray], model: kq.Model, data: kq.Samples, s
 
 
 def _entropy(rates: np.ndarray) -> np.ndarray:
-    return entr(rates / rates.sum(axis=1, keepdims=True)).sum(axis=1)
+    return scipy.special.entr(rates / rates.sum(axis=1, keepdims=True)).sum(axis=1)

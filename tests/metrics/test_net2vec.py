@@ -6,7 +6,7 @@ from PIL import Image
 import kq
 import kq.demo
 from kq.metrics.net2vec import net2vec
-from kq.metrics.net2vec.concepts import ConceptMaps
+from kq.metrics.net2vec.concepts import ConceptMaps, runs_of
 from kq.metrics.net2vec.filters import Filters, grid_of
 from kq.testing import check_metric
 
@@ -89,7 +89,7 @@ def test_tallies_match_pillows_resizing_pixel_by_pixel():
         masks, inside = masks[rows] & (labels[rows, None] >= 0), labels[rows, None] == 2
         return (masks & inside).sum(axis=(0, 2, 3)) / (masks | inside).sum(axis=(0, 2, 3))
 
-    maps = ConceptMaps(labels)
+    maps = ConceptMaps([*map(runs_of, labels)], labels.shape[1:])
     filters = Filters("y", Chunked(), maps, top=0.1)
     thresholds = filters.thresholds[:, None, None]
     assert ((small > thresholds).sum(axis=(0, 2, 3)) == 28).all()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 import kq
 from kq.metrics.gmi.trees import crossings
@@ -116,7 +116,7 @@ def _partners(z: np.ndarray) -> np.ndarray:
     """Pairs the rows off, nearest first. A row that gave its Y twice would plant near twins in one half."""
     partners, single = np.arange(len(z)), np.arange(len(z))
     while len(single) > 1:
-        nearest = KDTree(z[single]).query(z[single], [2])[1][:, 0]
+        nearest = scipy.spatial.KDTree(z[single]).query(z[single], [2])[1][:, 0]
         mutual = nearest[nearest] == np.arange(len(single))
         if not mutual.any():
             break

@@ -1,7 +1,7 @@
 """Learns the weights with which a layer's thresholded filters segment one concept together."""
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from kq.metrics.net2vec.concepts import Concept, ConceptMaps, bilinear
 
@@ -11,7 +11,7 @@ CAUTION = 2  # standard errors that a later stop must win by
 FINE_ENOUGH = 64  # points along a side
 
 
-def learn(fired: sparse.csr_array, grid: tuple[int, int], maps: ConceptMaps, concept: Concept) -> np.ndarray:
+def learn(fired: "scipy.sparse.csr_array", grid: tuple[int, int], maps: ConceptMaps, concept: Concept) -> np.ndarray:
     """Weighted logistic regression without bias, by Nesterov's method from 0. `fired` is (training cells, filters).
 
     A few images cannot settle hundreds of weights, so it stops early unless going on helps on left-out training images.

@@ -1,7 +1,6 @@
 """The concepts of a data set: where they lie, which images train and validate each, and how maps overlap them."""
 
 import functools
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +8,11 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
+from kq import fitting
+
 VALIDATE_EVERY = 3
 CACHED = 2**18  # pixels that are up-sampled at a time
+Runs = tuple[np.ndarray, np.ndarray]  # values, and how many pixels in a row have each
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +47,8 @@ class Tally:
 class ConceptMaps:
     """Every image's concept map, held as runs of equal pixels so that thousands fit in memory."""
 
-    def __init__(self, maps: Iterable[np.ndarray]) -> None:
-        self._runs = []
-        for one in maps:
-            self.shape, flat = one.shape, one.ravel()
-            starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
-            self._runs.append((flat[starts], np.diff(starts, append=len(flat)).astype(np.int32)))
+    def __init__(self, runs: Sequence[Runs], shape: tuple[int, ...]) -> None:
+        self._runs, self.shape = runs, shape
 
     def __getitem__(self, image: int) -> np.ndarray:
         return np.repeat(*self._runs[image]).reshape(self.shape)
@@ -58,7 +56,7 @@ class ConceptMaps:
     def concepts(self, ids: Sequence[str], names: Mapping[int, str], seed: int, hold_out: str | None) -> list[Concept]:
         """Each concept that occurs. Its images are split by their ids: those that match `hold_out`, or every third."""
         holders = defaultdict(list)
-        for image in drawn_order(ids, seed):
+        for image in fitting.shuffled(ids, seed):
             for value in np.unique(self._runs[image][0]).tolist():
                 holders[value].append(image)
         named = {value: names.get(value, str(value)) for value in sorted(holders) if value > 0}
@@ -95,9 +93,10 @@ class ConceptMaps:
         return self.tally(concept, [mask] * len(concept.validation))
 
 
-def drawn_order(ids: Sequence[str], seed: int) -> list[int]:
-    """The images in a random order that follows from their ids alone."""
-    return sorted(range(len(ids)), key=lambda image: hashlib.sha256(f"{seed} {ids[image]}".encode()).digest())
+def runs_of(labels: np.ndarray) -> Runs:
+    flat = labels.ravel()
+    starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
+    return flat[starts], np.diff(starts, append=len(flat)).astype(np.int32)
 
 
 @functools.lru_cache(maxsize=64)

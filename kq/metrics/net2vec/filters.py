@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 import kq
 from kq import fitting
@@ -75,9 +75,9 @@ class Filters:
         self.grid = grid_of(layer, activations.shape[2:], maps.shape)
         self._cells = math.prod(self.grid)
         self.thresholds = self._highest(int(top * self.images * self._cells))
-        self._fired = sparse.vstack([self._above(chunk) for chunk in self._chunks()], "csr", np.float32)
+        self._fired = scipy.sparse.vstack([self._above(chunk) for chunk in self._chunks()], "csr", np.float32)
 
-    def fired(self, images: np.ndarray) -> sparse.csr_array:
+    def fired(self, images: np.ndarray) -> "scipy.sparse.csr_array":
         """1 where a filter is on: (the images' cells, filters)."""
         return self._fired[(self._cells * images[:, None] + np.arange(self._cells)).ravel()]
 
@@ -113,14 +113,13 @@ class Filters:
         """Each channel's value that has `rank` others above it. Only those are kept on the way."""
         kept = np.empty((self.count, 0), np.float32)
         for chunk in self._chunks():
-            if not np.isfinite(chunk).all():
-                raise kq.Error(f"The features of {self.layer!r} are not finite. Check the inputs' preprocessing.")
             kept = np.hstack([kept, chunk.transpose(1, 0, 2).reshape(self.count, -1)])
             kept.partition(first := max(0, kept.shape[1] - rank - 1), axis=1)
             kept = kept[:, first:]
         return kept.min(axis=1)
 
-    def _above(self, chunk: np.ndarray) -> sparse.csr_array:
+    def _above(self, chunk: np.ndarray) -> "scipy.sparse.csr_array":
         images, filters, cells = np.unravel_index(np.flatnonzero(chunk > self.thresholds[:, None]), chunk.shape)
         places = (images * self._cells + cells, filters)
-        return sparse.csr_array((np.ones(len(cells), np.float32), places), (len(chunk) * self._cells, self.count))
+        shape = (len(chunk) * self._cells, self.count)
+        return scipy.sparse.csr_array((np.ones(len(cells), np.float32), places), shape)

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import numpy as np
 
 import kq
-from kq.metrics.net2vec.concepts import Concept, ConceptMaps, drawn_order
+from kq import fitting
+from kq.metrics.net2vec.concepts import Concept, ConceptMaps, runs_of
 from kq.metrics.net2vec.filters import Filters, Ledger, grid_of
 from kq.metrics.net2vec.picture import Showing, figures
 
@@ -20,12 +21,12 @@ SHARE = (0, 1)
 QUANTITIES = {
     "iou_single": kq.Quantity("overlap of a concept with its best filter", "", "higher", SHARE),
     "iou_combined": kq.Quantity("overlap of a concept with a weighted sum of the filters", "", "higher", SHARE),
-    "iou_position": kq.Quantity("overlap of a concept with its mean training mask", bounds=SHARE),
+    "iou_position": kq.Quantity("overlap of a concept with its mean training mask", bounds=SHARE, baseline=True),
     "ratio": kq.Quantity("the best filter's overlap over that of the weighted sum", bounds=(0, math.inf)),
     "correlation": kq.Quantity("correlation of the filters' overlaps with their positive weights", bounds=(-1, 1)),
     "detectors": kq.Quantity("channels that detect a concept alone", "channels", bounds=(0, math.inf)),
     "chance_detectors": kq.Quantity(
-        "detectors when each image gets another's concepts", "channels", None, (0, math.inf)
+        "detectors when each image gets another's concepts", "channels", None, (0, math.inf), baseline=True
     ),
 }
 WHY_UNDEFINED = {
@@ -47,6 +48,7 @@ WHY_UNDEFINED = {
     needs=["concepts", "images", "spatial layers", "features"],
     citation="Fong and Vedaldi (2018), Net2Vec: quantifying and explaining how concepts are encoded by filters in deep "
     "neural networks; Bau, Zhou, Khosla, Oliva and Torralba (2017), Network Dissection",
+    version=2,
 )
 def net2vec(
     data: kq.Samples,
@@ -59,9 +61,9 @@ def net2vec(
     hold_out: str | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Which concepts a layer's filters segment, alone and together."""
-    maps = ConceptMaps(one for batch in data.batches(16) for one in np.asarray(batch.concepts))
-    if not (found := maps.concepts(data.ids, data.concept_names, seed, hold_out)):
-        raise kq.Error("The concept maps hold no concept. Give each a whole number from 1, and use 0 for none.")
+    runs = features.alongside(lambda batch: map(runs_of, np.asarray(batch.concepts)))
+    maps = ConceptMaps(runs, np.asarray(data.batch([0]).concepts).shape[1:])
+    found = maps.concepts(data.ids, data.concept_names, seed, hold_out)
     lacks = {concept: _lack(concept, min_images) for concept in found}
     concepts = [concept for concept in found if not lacks[concept]]
     unscored = {c.name: kq.Estimate.undefined(why, len(c.images)) for c, why in lacks.items() if why}
@@ -69,6 +71,7 @@ def net2vec(
         nothing = kq.Estimate.undefined("no concept is in enough images; give more, or lower min_images")
         return {layer: dict.fromkeys(QUANTITIES, {"": nothing} | unscored) for layer in layers}
 
+    features.require_finite(*layers)
     scorer = Scorer(maps, concepts, data.ids, seed)
     results: dict[str, dict[str, Any]] = {}
     for layer in layers:
@@ -89,6 +92,8 @@ def has_enough(model: kq.Model, data: kq.Samples, layers: list[str], min_images:
             f"net2vec.hold_out must match some of the ids but not all, and {hold_out!r} does not. "
             f"Give a pattern with * for ids such as {data.ids[0]!r}."
         )
+    if not any(np.asarray(batch.concepts).max() > 0 for batch in data.batches(1)):
+        raise kq.Error("The concept maps hold no concept. Give each a whole number from 1, and use 0 for none.")
     first = data.batch([0])
     for layer, values in model.activations(first.inputs, layers).items():
         grid_of(layer, model.layer(layer).channels_first(values).shape[2:], np.asarray(first.concepts).shape[1:])
@@ -104,7 +109,7 @@ class Scorer:
     def __init__(self, maps: ConceptMaps, concepts: list[Concept], ids: list[str], seed: int) -> None:
         self._concepts = concepts
         self._weights = np.ones((1 + REPLICATES, len(ids)))
-        order = drawn_order(ids, seed)
+        order = fitting.shuffled(ids, seed)
         self._strangers = np.roll(order, 1)[np.argsort(order)]
         self._weights[1:, order] = np.random.default_rng(abs(seed)).exponential(size=(REPLICATES, len(ids)))
         self._by_position = [maps.by_position(c).iou(self._weights[:, c.validation]) for c in concepts]

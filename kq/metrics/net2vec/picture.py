@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+import scipy
 from PIL import Image
-from scipy import ndimage
 
 import kq
 from kq.metrics.net2vec.concepts import Concept, ConceptMaps, cover
 from kq.metrics.net2vec.filters import Filters
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 SAMPLES, COLUMNS, PER_FIGURE = 3, 2, 12
 TILE, GAP, HEADING, WIDTH, HEIGHT, BAR = 80, 3, 20, 490, 112, 110  # pixels
@@ -44,8 +46,10 @@ class Showing:
 
 def figures(
     showings: Mapping[Concept, Showing], results: Mapping[str, Mapping[str, Any]], data: kq.Samples, maps: ConceptMaps
-) -> dict[str, Figure]:
+) -> dict[str, "Figure"]:
     """By caption. The commonest concepts come first, in case the report has no room for all."""
+    from matplotlib.figure import Figure
+
     concepts, drawn = sorted(showings, key=lambda concept: -len(concept.images)), {}
     for start in range(0, len(concepts), PER_FIGURE):
         some = concepts[start : start + PER_FIGURE]
@@ -73,11 +77,11 @@ def _tile(picture: np.ndarray, fired: np.ndarray, inside: np.ndarray) -> np.ndar
     grey = (np.round(grey / 255 * (GREYS - 1)) * 220 / (GREYS - 1))[..., None]
     tile = np.where(cover(fired - 0.5, (height, width))[..., None], 0.4 * grey + 0.6 * np.array(FILTER), grey)
     inside = np.asarray(Image.fromarray(inside).resize((width, height), Image.Resampling.NEAREST))
-    tile[inside & ~ndimage.binary_erosion(inside)] = OUTLINE
+    tile[inside & ~scipy.ndimage.binary_erosion(inside)] = OUTLINE
     return tile
 
 
-def _bars(axes: Axes, scores: list[kq.Estimate], left: int, top: int) -> None:
+def _bars(axes: "Axes", scores: list[kq.Estimate], left: int, top: int) -> None:
     zero, rows = left + SAMPLES * (TILE + GAP) + 80, top + TILE * np.array([0.2, 0.5, 0.8])
     value, low, high = zero + BAR * np.clip([[one.value, one.low, one.high] for one in scores], 0, 1).T
     axes.hlines(rows, zero, zero + BAR, color="#f1efea", linewidth=10)

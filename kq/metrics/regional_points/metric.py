@@ -6,12 +6,11 @@ from itertools import chain
 from typing import Annotated, Any
 
 import numpy as np
-from scipy.special import softmax
 
 import kq
 from kq import fitting
 from kq.metrics.regional_points.picture import embedding_picture
-from kq.metrics.regional_points.stages import DIMENSIONS, Mixture, projection, region_weights
+from kq.metrics.regional_points.stages import DIMENSIONS, Mixture, projection, region_weights, softmax
 
 FOLDS = 4
 FEWEST_SAMPLES = 5 * FOLDS
@@ -48,11 +47,10 @@ def regional_points(
     """How many regions of each layer tell the classes apart, and how many of them are right."""
     labels, order = data.model_labels(), fitting.shuffled(data.ids, seed)
     classes, rank, fitted = np.unique(labels), np.argsort(order), order[:MOST_FITTED]
-    if not all(np.isfinite(features.pooled(name)).all() for name in [*layers, model.logits]):
-        raise kq.Error("The model's features are not all finite. Check the inputs' preprocessing.")
+    features.require_finite(model.logits, *layers)
     logits = features.pooled(model.logits)[order]
     logits = (np.column_stack([0 * logits, logits]) if logits.shape[1] == 1 else logits)[:, classes]
-    mixture, probabilities = Mixture.fit(logits), softmax(logits[:MOST_FITTED], axis=1)
+    mixture, probabilities = Mixture.fit(logits), softmax(logits[:MOST_FITTED])
     tau = _threshold(tau, mixture.priors.max())
 
     regions, threads = Regions(model, data, layers, grid), model.device.threads

@@ -9,9 +9,7 @@ from functools import partial
 from typing import Self
 
 import numpy as np
-from scipy.linalg import orthogonal_procrustes
-from scipy.optimize import minimize
-from scipy.special import erf, log_softmax, softmax
+import scipy
 
 from kq import fitting
 
@@ -30,7 +28,7 @@ SHORTEST = 1e-3
 def kappa(length: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The von Mises-Fisher concentration of a vector of this length under unit Gaussian noise, and its derivative."""
     length = np.clip(length, SHORTEST, 1 / SHORTEST, dtype=float)
-    area, bell = erf(length / math.sqrt(2)), math.sqrt(2 / math.pi) * np.exp(-(length**2) / 2)
+    area, bell = scipy.special.erf(length / math.sqrt(2)), math.sqrt(2 / math.pi) * np.exp(-(length**2) / 2)
     resultant = (1 - 1 / length**2) * area + bell / length
     slope, rest = 2 * (area / length - bell) / length**2, 1 - resultant**2
     return resultant * (3 - resultant**2) / rest, slope * (3 + resultant**4) / rest**2
@@ -60,11 +58,11 @@ class Mixture:
     priors: np.ndarray
 
     def posterior(self, vectors: np.ndarray) -> np.ndarray:
-        return softmax(np.log(self.priors) + Polar(vectors).stretched @ self.directions.T, axis=-1)
+        return softmax(np.log(self.priors) + Polar(vectors).stretched @ self.directions.T)
 
     @classmethod
     def fit(cls, logits: np.ndarray) -> Self:
-        targets = np.maximum(softmax(logits.astype(float) / TEMPERATURE, axis=1), 1e-30)
+        targets = np.maximum(softmax(logits.astype(float) / TEMPERATURE), 1e-30)
         centred = logits - logits.mean(axis=1, keepdims=True, dtype=float)
         left, sizes, _ = np.linalg.svd(centred - centred.mean(axis=0), full_matrices=False)
         left = left[:, sizes > 1e-5 * sizes[0]]
@@ -76,7 +74,7 @@ class Mixture:
             value, slope = sample_loss(basis @ flat.reshape(start.shape), targets)
             return value, (basis.T @ slope).ravel()
 
-        best = minimize(loss, start.ravel(), jac=True, method="L-BFGS-B", options={"maxiter": 300}).x
+        best = scipy.optimize.minimize(loss, start.ravel(), jac=True, method="L-BFGS-B", options={"maxiter": 300}).x
         samples = basis @ best.reshape(start.shape)
         return cls(samples, unit(targets.T @ Polar(samples).stretched), targets.mean(axis=0))
 
@@ -86,7 +84,7 @@ def sample_loss(samples: np.ndarray, targets: np.ndarray) -> tuple[float, np.nda
     polar = Polar(samples)
     sums = targets.T @ polar.stretched
     directions = unit(sums)
-    guesses = log_softmax(np.log(targets.mean(axis=0)) + polar.stretched @ directions.T, axis=1)
+    guesses = scipy.special.log_softmax(np.log(targets.mean(axis=0)) + polar.stretched @ directions.T, axis=1)
     by_score = (np.exp(guesses) - targets) / len(samples)
     by_direction = by_score.T @ polar.stretched
     by_sum = (by_direction - directions * _dot(directions, by_direction)) / np.maximum(_length(sums), 1e-30)
@@ -154,7 +152,7 @@ def projection(
 
     matrix = whitening @ fitting.adam(gradient, start, steps=PROJECTION_STEPS, rate=PROJECTION_RATE / channels**0.5)
     # Only the weak alignment term feels a rotation, so descent leaves it adrift. The best one has a closed form.
-    return matrix @ orthogonal_procrustes(unit(flat @ matrix), pulls)[0]
+    return matrix @ scipy.linalg.orthogonal_procrustes(unit(flat @ matrix), pulls)[0]
 
 
 def region_loss(
@@ -167,8 +165,8 @@ def region_loss(
     matches = best_matches(polar.direction, queries)
     matched = keys.take(matches, axis=0)
     itself = np.where(np.eye(queries, count, dtype=bool), np.float32(-1e30), np.float32(0))
-    guesses = log_softmax((matched @ weighted[..., None]).sum(axis=(1, 3)) + itself, axis=1)
-    targets = softmax(SHARPNESS * profiles[:queries] @ profiles.T + itself, axis=1)
+    guesses = scipy.special.log_softmax((matched @ weighted[..., None]).sum(axis=(1, 3)) + itself, axis=1)
+    targets = softmax(SHARPNESS * profiles[:queries] @ profiles.T + itself)
     by_score = (np.exp(guesses) - targets) / queries
 
     by_stretched = np.zeros_like(vectors)
@@ -193,6 +191,12 @@ def best_matches(regions: np.ndarray, queries: int) -> np.ndarray:
         likeness = (keys @ regions[query].T).reshape(size, count, size)
         from_last[query] = ((likeness == likeness.max(axis=0)) * countdown).max(axis=0).T
     return np.arange(1, count + 1) * size - 1 - from_last
+
+
+def softmax(scores: np.ndarray) -> np.ndarray:
+    """Along the last axis. On these short rows scipy's takes five times as long, all of it under Python's lock."""
+    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:

@@ -52,10 +52,10 @@ class Means:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._totals, self._counts = np.zeros((FOLDS, *shape)), np.zeros((FOLDS, 1, *shape[1:]))
 
-    def add(self, fold: int, values: np.ndarray, real: np.ndarray) -> None:
+    def add(self, fold: int, values: np.ndarray, real: np.ndarray | np.bool_) -> None:
         size = self._totals.shape[2:]
         self._totals[fold] += fitting.window(values.sum(axis=0, dtype=float, where=real), size)
-        self._counts[fold] += fitting.window(real.sum(axis=0), size)
+        self._counts[fold] += fitting.window(real.sum(axis=0), size) if real.ndim else len(values)
 
     def held_out(self) -> np.ndarray:
         """For each fold, the other folds' mean. A position that none of them reaches gets the mean of all positions."""
@@ -86,11 +86,11 @@ class Ridge:
     def fit(
         cls, model: kq.Model, data: kq.Samples, features: kq.Features, layer: str, site: Site, linear: bool, seed: int
     ) -> tuple[Self, Means]:
-        order, stored = fitting.shuffled(data.ids, seed), features[layer]
-        if not np.isfinite(features.pooled(layer)).all():
-            raise kq.Error(f"The features of {layer!r} are not all finite. Check the inputs' preprocessing.")
-        largest, real = site.read(model, longest(data))
+        largest = site.read(model, longest(data))[0]
         is_ragged = len(set(data.shapes)) > 1 or model.real_positions(longest(data).inputs, site.name) is not None
+        kept = None if is_ragged else features[site.name]  # or each layer's fit would decode all the pictures again
+        order, stored = fitting.shuffled(data.ids, seed), features[layer]
+        features.require_finite(layer)
         tiling = Tiling.of(stored[order[:1]], largest, len(data), is_ragged)
         design = Design.of(tiling, _examples(features, layer, order, tiling), 0 if linear else HIDDEN, seed)
 
@@ -112,10 +112,10 @@ class Ridge:
         pieces = [[(group, drawn(group)) for group in data.groups(size, order[fold::FOLDS])] for fold in range(FOLDS)]
 
         def of_piece(fold: int, group: list[int], chosen: np.ndarray) -> fitting.Moments:
-            inputs, real = site.read(model, data.batch(group))
+            inputs, real = site.read(model, data.batch(group)) if kept is None else (kept[group], np.True_)
             means.add(fold, inputs, real)
             inputs = inputs - origin
-            inputs *= site.inverse_scale * real if is_ragged else site.inverse_scale
+            inputs *= site.inverse_scale * real
             targets = tiling.cut(inputs)[chosen]
             return fitting.Moments.of(design.rows(stored[group], inputs.shape[2:], chosen), targets)
 

@@ -114,6 +114,8 @@ def _under_noise(
 
 @ru.check
 def can_decode(model: kq.Model, data: kq.Samples, layers: list[str], decoder: Any, problem: kq.NoiseProblem) -> None:
+    import scipy.linalg  # noqa: F401 - its BLAS must be loaded before the engine shares out the threads
+
     site, batch = _site(model, problem), data.batch([0])
     for layer in layers:
         if given := _given(model, layer, site, decoder):
