@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.special import beta
+import scipy
 
 MOST_PLAYERS = 62
 MOST_EXACT = 10
@@ -25,7 +25,7 @@ class Game:
         if self.is_exact:
             self.contexts = np.arange(2**n)
             sizes = np.bitwise_count(self.contexts)
-            self.weights = beta(sizes + 1, n - sizes + 1)
+            self.weights = scipy.special.beta(sizes + 1, n - sizes + 1)
         else:
             chances = (np.arange(draws) + rng.random(draws)) / draws
             self.contexts = (rng.random((draws, n)) < chances[:, None]) @ self.players

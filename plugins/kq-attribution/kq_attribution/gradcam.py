@@ -19,6 +19,7 @@ NO_GRADIENT = (
     arrays={"map": kq.Array("the evidence for the class at each of the layer's positions", map=True)},
     needs=["classifier", "spatial layers", "gradients"],
     citation="Selvaraju et al. (2017), Grad-CAM; Chattopadhay et al. (2018), Grad-CAM++",
+    version=2,
 )
 def gradcam(
     model: kq.Model, batch: kq.Batch, layers: list[str], *, target: targets.Target = "predicted", plus: bool = False

@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import entr
+import scipy
 
 import kq
+from kq import fitting
 
 QUANTITIES = {
     "spread": kq.Quantity("share of the positions that the map covers, by its entropy", bounds=(0, 1)),
@@ -19,12 +20,13 @@ def described(maps: np.ndarray, masks: np.ndarray | None, why_empty: Any) -> dic
     flat = maps.reshape(len(maps), -1)
     mass = np.nan_to_num(flat)
     shares = ratio(mass, mass.sum(axis=1, keepdims=True))
-    spread = ratio(np.exp(entr(shares).sum(axis=1, dtype=float)), np.isfinite(flat).sum(axis=1))
+    spread = ratio(np.exp(scipy.special.entr(shares).sum(axis=1, dtype=float)), np.isfinite(flat).sum(axis=1))
     reason = np.where(np.isnan(spread), why_empty, "")
     results = {"map": maps, "spread": kq.PerSample(spread, reason=reason)}
     if masks is None or masks.ndim != maps.ndim:
         return results
-    inside, decided = (covered(region, maps.shape[1:]) for region in (masks == 1, masks >= 0))
+    regions = np.array([masks == 1, masks >= 0], np.float32)
+    inside, decided = fitting.pooled(regions, maps.shape[1:]).reshape(2, *flat.shape)
     reason = np.where(np.isnan(spread), why_empty, "the map lies outside the mask's decided part")
     own = kq.PerSample(on_object(mass, inside, decided), reason=reason)
     return results | {"foreground": own, "_inside": inside, "_decided": decided}
@@ -43,17 +45,6 @@ def excess(values: dict[str, np.ndarray]) -> dict[str, Any]:
 
 def on_object(mass: np.ndarray, inside: np.ndarray, decided: np.ndarray) -> np.ndarray:
     return ratio(np.nansum(mass * inside, axis=-1), np.nansum(mass * decided, axis=-1))
-
-
-def covered(region: np.ndarray, cells: tuple[int, ...]) -> np.ndarray:
-    """The share of each cell that the region covers: (samples, cells)."""
-    shares = region.astype(np.float32)
-    for axis, (size, count) in enumerate(zip(region.shape[1:], cells, strict=True), 1):
-        if size != count:
-            starts = np.arange(count) * size // count
-            sums = np.moveaxis(np.add.reduceat(shares, starts, axis), axis, -1)
-            shares = np.moveaxis(sums / np.diff(starts, append=size).clip(1), -1, axis)
-    return shares.reshape(len(region), -1)
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -64,20 +64,24 @@ def nearest(
         gradient = model.backward(sample.inputs, cotangent, start={model.entry: points}).gradients[model.entry]
         return np.linalg.norm(gradient.reshape(len(points), -1), DUAL[norm], axis=1)
 
-    def estimate(rival: int, at_centre: float) -> tuple[float, float, float, int]:
-        found, step = [], max(1, CHUNK_VALUES // centre.size)
-        for chunk in np.split(np.arange(maxima * draws), range(step, maxima * draws, step)):
-            points = np.repeat(centre, len(chunk), axis=0)
-            for point, draw in zip(points, chunk, strict=True):
-                point[real] += radius * in_ball(sample.rng(0, draw), int(real.sum()), norm)
-            found.append(slopes(points, rival))
-        end, error = weibull_end(np.concatenate(found).reshape(maxima, draws).max(axis=1).astype(float))
-        return scores[top] - scores[rival], np.maximum(end, at_centre), error, rival
-
     here = slopes(np.repeat(centre, len(others), axis=0), others)
+    margins = scores[top] - scores[others]
     with np.errstate(divide="ignore", invalid="ignore"):
-        closest = np.argsort((scores[top] - scores[others]) / here)[:rivals]
-        return min((estimate(others[k], here[k]) for k in closest), key=lambda found: found[0] / found[1])
+        closest = np.argsort(margins / here)[:rivals]
+
+    found, step = [], max(1, CHUNK_VALUES // centre.size)
+    for chunk in np.split(np.arange(maxima * draws), range(step, maxima * draws, step)):
+        points = np.repeat(centre, len(chunk), axis=0)
+        for point, draw in zip(points, chunk, strict=True):
+            point[real] += radius * in_ball(sample.rng(0, draw), int(real.sum()), norm)
+        found.append([slopes(points, others[k]) for k in closest])
+    largest = np.hstack(found).reshape(-1, maxima, draws).max(axis=2).astype(float)
+    estimates = [
+        (margins[k], np.maximum(end, here[k]), error, others[k])
+        for k, (end, error) in zip(closest, map(weibull_end, largest), strict=True)
+    ]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return min(estimates, key=lambda estimate: estimate[0] / estimate[1])
 
 
 def in_ball(rng: np.random.Generator, size: int, norm: float) -> np.ndarray:

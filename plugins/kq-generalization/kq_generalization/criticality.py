@@ -1,5 +1,7 @@
 """Module criticality (Chatterji et al., 2020): how far a module must stay from its initial weights, and how exactly."""
 
+import functools
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import kq
 ALPHAS = np.linspace(0, 1, 5)
 NOISES = 2.0 ** np.arange(-5, 4)  # in units of the root mean square of the module's trained weights
 REPLICATES = 200
+HELD_BYTES = 2**28  # of the data and its features, which dozens of passes then share
 
 
 @kq.metric(
@@ -25,6 +28,7 @@ REPLICATES = 200
     needs=["classifier", "labels"],
     citation="Chatterji, Neyshabur and Sedghi (2020), The intriguing role of module criticality in the generalization "
     "of deep networks",
+    version=2,
 )
 def criticality(
     model: kq.Model,
@@ -43,15 +47,16 @@ def criticality(
     start, end = (np.concatenate([weights[name].ravel() for name in names]) for weights in (before, model.weights))
     ends = np.cumsum([model.weights[name].size for name in names])[:-1]
     sigma = NOISES * np.sqrt(np.mean(end**2))
+    wrong = examiner(model, data, names)
 
     def wrong_with(weights: np.ndarray) -> np.ndarray:
         parts = zip(names, np.split(weights, ends), strict=True)
-        return wrong(model.with_weights({name: x.reshape(before[name].shape) for name, x in parts}), data)
+        return wrong(model.with_weights({name: x.reshape(before[name].shape) for name, x in parts}))
 
     def noise(draw: int) -> np.ndarray:
         return np.random.default_rng([abs(seed), draw]).standard_normal(len(end), np.float32)
 
-    trained = wrong(model, data)
+    trained = wrong(model)
     errors = np.full((len(ALPHAS), 1 + len(sigma), draws, len(data)), np.nan)
     for row, alpha in zip(errors, ALPHAS, strict=True):
         centre = start + alpha * (end - start)
@@ -66,7 +71,9 @@ def criticality(
     return {
         "rewound_error": kq.Estimate.of_share(errors[0, 0, 0].sum(), len(data)),
         "error_rise": errors[0, 0, 0] - trained,
-        "criticality": bootstrap((errors - trained) / tolerance, sigma / (distance or 1), seed),
+        "criticality": bootstrap(
+            (errors - trained)[..., np.argsort(data.ids)] / tolerance, sigma / (distance or 1), seed
+        ),
         "error": errors.mean(axis=(2, 3)),
         "sigma": sigma,
         "weights": np.array(names),
@@ -84,11 +91,35 @@ def has_the_same_weights(model: kq.Model, layers: list[str], *, initial: Any) ->
             )
 
 
-def wrong(model: kq.Model, data: kq.Samples) -> np.ndarray:
-    predicted = np.empty(len(data), int)
-    for batch in data.batches(model.batch_size(data.batch([0]).inputs) * model.device.threads):
-        predicted[batch.indices] = model.scores(batch.inputs).argmax(axis=1)
-    return (predicted != data.model_labels()).astype(float)
+def examiner(model: kq.Model, data: kq.Samples, names: list[str]) -> Callable[[kq.Model], np.ndarray]:
+    """Tells which samples a copy of the model gets wrong, where only the named weights have changed."""
+    largest, unchanged = data.batch([data.shapes.index(max(data.shapes))]), last_block_before(model, names)
+    size = min(len(data), model.batch_size(largest.inputs) * model.device.threads)
+    # A short last batch would make every copy compile a second graph.
+    groups = [tuple(np.resize(group, size)) for group in data.groups(size)]
+
+    @functools.cache
+    def held(group: tuple[int, ...]) -> tuple[Any, dict[str, np.ndarray] | None]:
+        inputs = data.batch(group).inputs
+        return inputs, model.activations(inputs, unchanged) if unchanged else None
+
+    features = model.activations(largest.inputs, unchanged).values() if unchanged else ()
+    room = HELD_BYTES // (size * sum(x.nbytes for x in (largest.main, *features)))
+
+    def wrong(changed: kq.Model) -> np.ndarray:
+        predicted = np.empty(len(data), int)
+        for number, group in enumerate(groups):
+            inputs, start = held(group) if number < room else (data.batch(group).inputs, None)
+            predicted[list(group)] = changed.scores(inputs, start=start).argmax(axis=1)
+        return (predicted != data.model_labels()).astype(float)
+
+    return wrong
+
+
+def last_block_before(model: kq.Model, names: list[str]) -> list[str]:
+    """The deepest block that the weights do not reach, if there is one."""
+    reached = next((x.depth for x in model.layers if set(model.learned(x.name)) & set(names)), 0)
+    return [block for block in model.select() if model.layer(block).depth < reached][-1:]
 
 
 def least_cost(rises: np.ndarray, sigma: np.ndarray) -> float:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
+import scipy
 
 import kq
 
@@ -35,8 +35,10 @@ def information_plane(
         for rows in np.split(np.arange(n), range(CHUNK, n, CHUNK)):
             density = (x[rows] + rng.standard_normal(x[rows].shape)) @ x.T - halves
             own[draw, rows], density[rows - rows[0], rows] = density[rows - rows[0], rows], -np.inf
-            others[draw, rows] = logsumexp(density, axis=1)
-            alike[draw, rows] = logsumexp(np.where(labels[rows, None] == labels, density, -np.inf), axis=1)
+            others[draw, rows] = scipy.special.logsumexp(density, axis=1)
+            alike[draw, rows] = scipy.special.logsumexp(
+                np.where(labels[rows, None] == labels, density, -np.inf), axis=1
+            )
 
     every = np.logaddexp(own, others)
     if np.exp(own - every).mean() > 0.5:

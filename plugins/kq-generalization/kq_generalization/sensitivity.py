@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import numpy as np
-from scipy.special import softmax
+import scipy
 
 import kq
 
@@ -20,7 +20,7 @@ def sensitivity(
     model: kq.Model, batch: kq.Batch, *, passes: Annotated[int, kq.Range(at_least=4)] = 16
 ) -> dict[str, Any]:
     """How fast the class probabilities change with the input."""
-    p = softmax(model.scores(batch.inputs).astype(float), axis=1)
+    p = scipy.special.softmax(model.scores(batch.inputs).astype(float), axis=1)
     classes = p.shape[1]
     exact = classes if classes <= passes else passes // 2
     # The likeliest classes get a pass each. Random sums of all the others estimate what little is left.

@@ -1,10 +1,11 @@
 """Stiffness (Fort et al., 2019): whether a gradient step on one sample also helps another."""
 
+import functools
 from collections.abc import Iterable
 from typing import Annotated, Any
 
 import numpy as np
-from scipy.special import erfc, softmax
+import scipy
 
 import kq
 
@@ -33,12 +34,13 @@ def stiffness(
     labels, names = batch.data.model_labels()[batch.indices], model.learned()
     chosen = np.arange(model.signature.n_classes or 0) == labels[:, None]
     # The cross-entropy's gradient p - y, divided by 1 - p(y), as it would vanish for a confident sample.
-    pulls = softmax(np.where(chosen, -np.inf, model.scores(batch.inputs)), axis=1) - chosen
-    gradients = (
-        model.backward(sample.inputs, pull[None], wrt=names).gradients.values()
-        for sample, pull in zip(batch.data.batches(1, indices=batch.indices), pulls, strict=True)
-    )
-    return {"_direction": np.stack([direction(gradient, sketch, seed) for gradient in gradients])}
+    pulls = scipy.special.softmax(np.where(chosen, -np.inf, model.scores(batch.inputs)), axis=1) - chosen
+    directions = []
+    for i in range(len(batch)):
+        inputs = batch.inputs
+        own = {name: x[i, None] for name, x in inputs.items()} if isinstance(inputs, dict) else inputs[i, None]
+        directions.append(direction(model.backward(own, pulls[i, None], wrt=names).gradients.values(), sketch, seed))
+    return {"_direction": np.stack(directions)}
 
 
 @stiffness.check
@@ -65,7 +67,7 @@ def by_class(values: dict[str, np.ndarray], model: kq.Model, data: kq.Samples, *
     for rows in np.split(np.arange(len(data)), range(CHUNK, len(data), CHUNK)):
         paired = moves[rows, None] & moves & (rows[:, None] != np.arange(len(data)))
         cosine = paired * (directions[rows] @ directions.T)
-        doubt = (cosine != 0) * erfc(np.abs(cosine) / (error * np.sqrt(2)))
+        doubt = (cosine != 0) * scipy.special.erfc(np.abs(cosine) / (error * np.sqrt(2)))
         totals[:, rows] = [term @ own.astype(float) for term in (paired, np.sign(cosine), cosine, doubt)]
 
     results: dict[str, Any] = {}
@@ -91,12 +93,22 @@ def direction(gradients: Iterable[np.ndarray], sketch: int, seed: int) -> np.nda
     """At unit length. A long gradient is folded onto `sketch` values, which keeps cosines to 1 / sqrt(sketch)."""
     whole = np.concatenate([gradient.ravel() for gradient in gradients])
     if len(whole) > sketch:
-        rng, folded = np.random.default_rng(abs(seed)), np.zeros(2 * sketch, np.float32)
-        for part in np.split(whole, range(sketch, len(whole), sketch)):
-            flips = np.unpackbits(np.frombuffer(rng.bytes(len(part) // 8 + 1), np.uint8), count=len(part))
-            folded[rng.integers(sketch) :][: len(part)] += part * (1 - 2 * flips.view(np.int8))
+        folded = np.zeros(2 * sketch, np.float32)
+        for start, shift, signs in folding(len(whole), sketch, seed):
+            folded[shift:][: len(signs)] += whole[start : start + sketch] * signs
         whole = folded[:sketch] + folded[sketch:]
     return whole / (np.linalg.norm(whole) or np.float32(1))
+
+
+@functools.lru_cache(maxsize=1)
+def folding(length: int, sketch: int, seed: int) -> list[tuple[int, int, np.ndarray]]:
+    """Where each piece of a gradient starts, where it lands, and its random signs."""
+    rng, pieces = np.random.default_rng(abs(seed)), []
+    for start in range(0, length, sketch):
+        count = min(sketch, length - start)
+        flips = np.unpackbits(np.frombuffer(rng.bytes(count // 8 + 1), np.uint8), count=count)
+        pieces.append((start, int(rng.integers(sketch)), 1 - 2 * flips.view(np.int8)))
+    return pieces
 
 
 def mean(terms: np.ndarray) -> kq.Estimate:

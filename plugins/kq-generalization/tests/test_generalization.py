@@ -1,9 +1,12 @@
+import sys
+
 import numpy as np
 import onnx
 import pytest
 import torch
 from kq_generalization import clever, criticality, information_plane, sensitivity, stiffness
 from kq_generalization.clever import in_ball, weibull_end
+from kq_generalization.criticality import last_block_before
 from scipy.stats import norm, weibull_max
 from torch.nn.functional import conv2d, cross_entropy
 
@@ -147,7 +150,9 @@ def test_quadratic_measures_refuse_too_many_samples():
             kq.measure(linear(np.eye(2)), data, metric)
 
 
-def test_criticality_keeps_the_contract_and_rewinds_as_torch_does():
+@pytest.mark.parametrize("held_bytes", [0, 2**28])
+def test_criticality_keeps_the_contract_and_rewinds_as_torch_does(held_bytes, monkeypatch):
+    monkeypatch.setattr(sys.modules["kq_generalization.criticality"], "HELD_BYTES", held_bytes)
     labels = twin(torch.tensor(BATCH.inputs)).argmax(1)
     start = {name: normal(*weight.shape) / 4 for name, weight in WEIGHTS.items()}
     options = {"initial": SMALL.with_weights(start), "draws": 1, "tolerance": 0.2}
@@ -170,6 +175,24 @@ def test_criticality_of_a_linear_model_follows_from_its_margins():
     row, expected = rows(report).loc["criticality"], 200 * 2 * norm.ppf(0.2) ** 2
     assert row.low < expected < row.high
     assert row.value == pytest.approx(expected, rel=0.25)
+
+
+def test_criticalitys_interval_does_not_follow_the_order_of_the_samples():
+    x, ids = normal(40, 5), np.arange(40)
+    model, labels = linear(w := normal(5, 2, seed=1)), (x @ w).argmax(axis=1)
+    options = {criticality: {"initial": linear(-w), "draws": 1}}
+    first, second = (
+        rows(kq.measure(model, kq.Dataset(x[::way], labels=labels[::way], ids=ids[::way]), options)).loc["criticality"]
+        for way in (1, -1)
+    )
+    assert first.low < first.high
+    assert (first.low, first.high) == pytest.approx((second.low, second.high))
+
+
+def test_passes_start_before_the_first_use_of_a_modules_weights():
+    model = kq.load(kq.demo.MODEL)
+    starts = [last_block_before(model, model.learned(layer)) for layer in ("stem", "block2.conv2", "block2", "head")]
+    assert starts == [[], ["block1"], ["block1"], ["pool"]]
 
 
 def test_a_module_that_never_moved_is_not_critical():

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 import kq
-from kq_similarity.pairs import CONSTANT, require, shuffled, varies
+from kq import fitting
+from kq_similarity.pairs import CONSTANT, require, varies
 
 SAMPLES_PER_COMPONENT = 5  # with as many components as samples, any two layers would correlate perfectly
 SHUFFLES = 16
@@ -14,10 +15,13 @@ SHUFFLES = 16
 @kq.metric(
     quantities={
         "correlation": kq.Quantity("mean canonical correlation", bounds=(0, 1)),
-        "null": kq.Quantity("the same with the samples mismatched: what chance alone gives", bounds=(0, 1)),
+        "null": kq.Quantity(
+            "the same with the samples mismatched: what chance alone gives", bounds=(0, 1), baseline=True
+        ),
     },
     arrays={"correlations": "each canonical correlation, the largest first"},
     citation="Raghu, Gilmer, Yosinski and Sohl-Dickstein (2017), SVCCA",
+    version=2,
 )
 def cca(
     data: kq.Samples,
@@ -30,7 +34,7 @@ def cca(
     components: kq.Count = 20,
 ) -> dict[tuple[str, str], dict[str, Any]]:
     """Whether two layers' channels span the same directions."""
-    most, order = min(components, len(data) // SAMPLES_PER_COMPONENT), shuffled(data, seed)
+    most, order = min(components, len(data) // SAMPLES_PER_COMPONENT), fitting.shuffled(data.ids, seed)
     ours = {name: basis(features.pooled(name)[order], most) for name in layers}
     theirs = {name: basis(other_features.pooled(name)[order], most) for name in other_layers}
     return {(a, b): correlate(x, y) for a, x in ours.items() for b, y in theirs.items()}

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import numpy as np
 
 import kq
-from kq_similarity.pairs import CONSTANT, require, shuffled, varies
+from kq import fitting
+from kq_similarity.pairs import CONSTANT, require, varies
 
 SLICE_VALUES = 2**23  # of a layer in memory at a time
 
@@ -13,6 +14,7 @@ SLICE_VALUES = 2**23  # of a layer in memory at a time
 @kq.metric(
     quantities={"cka": kq.Quantity("alignment of the two layers' similarities between samples", bounds=(-1, 1))},
     citation="Kornblith, Norouzi, Lee and Hinton (2019), Similarity of neural network representations revisited",
+    version=2,
 )
 def cka(
     data: kq.Samples,
@@ -28,7 +30,7 @@ def cka(
 ) -> dict[tuple[str, str], dict[str, Any]]:
     """Whether two layers find the same samples alike."""
     terms: dict[tuple[str, str], list[np.ndarray]] = {(a, b): [] for a in layers for b in other_layers}
-    for part in np.array_split(shuffled(data, seed), -(-len(data) // block)):
+    for part in np.array_split(fitting.shuffled(data.ids, seed), -(-len(data) // block)):
         ours = kernels(features, data, part, unbiased)
         theirs = ours if other_features is features else kernels(other_features, other_data, part, unbiased)
         for (a, b), found in terms.items():

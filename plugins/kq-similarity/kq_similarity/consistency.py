@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import numpy as np
 
 import kq
-from kq_similarity.pairs import CONSTANT, require, shuffled, varies
+from kq import fitting
+from kq_similarity.pairs import CONSTANT, require, varies
 
 WAYS = ("linearly", "through up to one ReLU", "through up to two ReLUs")
 RIDGES = np.geomspace(1e-9, 1e3, 25)  # in units of the kernel's largest eigenvalue
@@ -23,6 +24,7 @@ MOST_SCORED = 4000
         for order, way in enumerate(WAYS)
     },
     citation="Liang, Li, Li, Wang and Zhang (2020), Knowledge consistency between neural networks and beyond",
+    version=2,
 )
 def consistency(
     data: kq.Samples,
@@ -36,7 +38,7 @@ def consistency(
 ) -> dict[tuple[str, str], dict[str, Any]]:
     """How much of one layer's features can be rebuilt from another's, on held-out samples."""
     train = min(train, len(data) * 3 // 4)
-    order = shuffled(data, seed)[: train + MOST_SCORED]
+    order = fitting.shuffled(data.ids, seed)[: train + MOST_SCORED]
     ours = {name: features.pooled(name)[order] for name in layers}
     theirs = {name: other_features.pooled(name)[order] for name in other_layers}
     forth = {b: shares(source, ours, train) for b, source in theirs.items()}
