@@ -33,6 +33,7 @@ ODDS = 6  # against the largest prior. For ten equal classes this gives the auth
     },
     needs=["labels", "spatial layers", "features"],
     citation="Li, Wang and Zhang (2021), Visualizing the emergence of intermediate visual patterns in DNNs",
+    version=2,
 )
 def regional_points(
     model: kq.Model,

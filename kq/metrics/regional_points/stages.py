@@ -145,10 +145,10 @@ def projection(
 
     def gradient(matrix: np.ndarray) -> np.ndarray:
         first = rng.integers(count)  # the samples' order is random, so a run of them is a draw that needs no copy
-        drawn, rows = (first + np.arange(taken)) % count, ring[first : first + taken].reshape(-1, channels)
-        vectors = (rows @ (whitening @ matrix)).reshape(taken, size, DIMENSIONS)
-        slope = region_loss(vectors, weights[drawn], profiles[drawn], aims[drawn])[1]
-        return (slope.reshape(-1, DIMENSIONS).T @ rows @ whitening).T
+        drawn, rows = (first + np.arange(taken)) % count, ring[first : first + taken]
+        # A product for each sample is small enough for BLAS to skip its packing, which takes most of a thin one's time.
+        slope = region_loss(rows @ (whitening @ matrix), weights[drawn], profiles[drawn], aims[drawn])[1]
+        return ((slope.transpose(0, 2, 1) @ rows).sum(axis=0) @ whitening).T
 
     matrix = whitening @ fitting.adam(gradient, start, steps=PROJECTION_STEPS, rate=PROJECTION_RATE / channels**0.5)
     # Only the weak alignment term feels a rotation, so descent leaves it adrift. The best one has a closed form.
