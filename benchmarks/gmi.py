@@ -3,24 +3,15 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.sparse.csgraph import minimum_spanning_tree
-from scipy.spatial.distance import cdist
 
 import kq
-import kq.demo
+from benchmarks import peers
 from benchmarks.harness import Row, race
 from kq.metrics.gmi import gmi
 from kq.metrics.gmi.dependence import clouds
 from kq.metrics.gmi.trees import crossings
 
 LAYERS, SAMPLES, GROUPS = ["block2", "block3"], 1000, 8
-
-
-def direct_count(points: np.ndarray) -> int:
-    # scipy sorts every edge that it is given, so half of the matrix takes half of the time.
-    tree = minimum_spanning_tree(np.triu(cdist(points, points)), overwrite=True).tocoo()
-    half = len(points) // 2
-    return int(np.sum((tree.row < half) != (tree.col < half)))
 
 
 def run() -> Iterator[Row]:
@@ -31,7 +22,7 @@ def run() -> Iterator[Row]:
     counts = {}
     ours, direct, whole = race(
         lambda: counts.update(kq=[crosses.sum() for _, crosses in crossings(real, SAMPLES)]),
-        lambda: counts.update(direct=[direct_count(points) for _, points in real]),
+        lambda: counts.update(direct=[peers.crossing_edges(points) for _, points in real]),
         lambda: kq.measure(model, data, gmi, layers=LAYERS),
         rounds=3,
     )

@@ -2,6 +2,8 @@
 
 import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +16,12 @@ RESNET18 = "hf:microsoft/resnet-18"
 LAST_STAGE = "resnet.encoder.stages.3"
 THREADS = len(os.sched_getaffinity(0))
 T = TypeVar("T")
+# A child's peak memory starts at its parent's, so the command gets a small parent.
+_WATCH = """import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,15 @@ def timed(function: Callable[[], T]) -> tuple[float, T]:
     start = time.perf_counter()
     result = function()
     return time.perf_counter() - start, result
+
+
+def command(*arguments: object) -> tuple[float, float]:
+    """A kq command's time, and its peak memory in GB."""
+    watched = [sys.executable, "-c", _WATCH, sys.executable, "-m", "kq", *map(str, arguments)]
+    done = subprocess.run(watched, capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    seconds, kilobytes = map(float, done.stdout.split())
+    return seconds, kilobytes / 2**20
 
 
 def race(*functions: Callable[[], object], rounds: int = 5) -> list[float]:

@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import cross_entropy, normalize
 
 import kq
-from benchmarks.harness import LAST_STAGE, THREADS, Row, assets, race, timed
-from benchmarks.ru import torch_resnet
+from benchmarks import twins
+from benchmarks.harness import LAST_STAGE, Row, assets, race, timed
 from kq import fitting
 from kq.metrics.regional_points import stages
 from kq.metrics.regional_points.metric import FOLDS, regional_points
@@ -53,9 +53,8 @@ def mixture(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Ten
 
 
 def weights_of(regions: torch.Tensor, profiles: torch.Tensor, i: int) -> torch.Tensor:
-    _, size, channels = regions.shape
-    stacked = regions[: stages.OTHERS + 1].flatten(0, 1)
-    others = torch.from_numpy(np.delete(np.arange(stages.OTHERS + 1), min(i, stages.OTHERS)))
+    count, size, channels = regions[: stages.OTHERS + 1].shape
+    stacked, others = regions[:count].flatten(0, 1), torch.from_numpy(np.delete(np.arange(count), min(i, count - 1)))
     matches = (regions[i] @ stacked.T).view(size, -1, size).max(2).indices[:, others] + others * size
     products = stacked.index_select(0, matches.flatten()).view(size, -1, channels).mul_(regions[i][:, None])
     target = (stages.SHARPNESS * profiles[others] @ profiles[i]).softmax(0)
@@ -76,7 +75,7 @@ def projection(regions: torch.Tensor, weights: torch.Tensor, profiles: torch.Ten
 
     def loss(matrix: torch.Tensor) -> torch.Tensor:
         first = int(torch.randint(count, ()))
-        drawn = (first + torch.arange(stages.OTHERS + 1)) % count
+        drawn = (first + torch.arange(min(count, stages.OTHERS + 1))) % count
         vectors, w, p = ring[first : first + len(drawn)] @ (whitening @ matrix), weights[drawn], profiles[drawn]
         keys, weighted = normalize(vectors, dim=2), stretched(vectors[:queries]) * w[:queries, :, None]
         with torch.no_grad():  # the gradient needs only the best matches
@@ -93,7 +92,9 @@ def projection(regions: torch.Tensor, weights: torch.Tensor, profiles: torch.Ten
     return matrix @ left @ right
 
 
-def direct(regions: torch.Tensor, logits: torch.Tensor, labels: torch.Tensor, tau: float) -> float:
+def direct(maps: torch.Tensor, logits: torch.Tensor, labels: torch.Tensor, tau: float) -> float:
+    """The reliable ratio. The samples must be in a random order."""
+    regions = maps.flatten(2).transpose(1, 2).contiguous()
     samples, directions, priors = mixture(logits)
     profiles, aims, units = normalize(logits.softmax(1)), normalize(samples), normalize(regions, dim=2)
     weights = torch.stack([weights_of(units, profiles, i) for i in range(len(regions))])
@@ -105,24 +106,19 @@ def direct(regions: torch.Tensor, logits: torch.Tensor, labels: torch.Tensor, ta
 
 
 def run() -> Iterator[Row]:
-    torch.set_num_threads(THREADS)
     torch.manual_seed(0)
-    pets, network = assets() / "data/pets", torch_resnet(3)
+    pets = assets() / "data/pets"
     model, dataset = kq.load(ir.to_proto(breeds.build(pets))), breeds.breeds(pets)
     data, found = dataset.prepare(model.signature), {}
-    order = fitting.shuffled(data.ids)
+    order, twin = fitting.shuffled(data.ids), twins.resnet18(model)
     labels = torch.from_numpy(data.model_labels()[order])
-    head, bias = (torch.tensor(model.weights[name]) for name in model.learned(model.logits))
 
     def our_pass() -> None:
         found["features"] = kq.Features(model, data, [LAST_STAGE], keep=True)
-        found["features"].pooled(LAST_STAGE)
+        found["features"].pooled(model.logits)
 
-    @torch.no_grad()
     def their_pass() -> None:
-        batches = data.batches(8, indices=order)
-        maps = torch.cat([network(torch.from_numpy(batch.main)) for batch in batches])
-        found["regions"] = maps.flatten(2).transpose(1, 2).contiguous(), maps.mean((2, 3)) @ head.T + bias
+        found["regions"] = twin.activations(twins.pictures(data, order), twin.layers[-2:])
 
     def our_fit() -> None:
         found["kq"] = regional_points(model, data, found["features"], [LAST_STAGE], 0)[LAST_STAGE]

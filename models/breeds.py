@@ -6,6 +6,7 @@ PETS holds images/ and labels.csv, with the columns id and breed. The head is fi
 """
 
 import argparse
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,7 +59,7 @@ def build(pets: Path) -> ir.Model:
     features, training = kq.Features(model, data, [FEATURES], keep=False).pooled(FEATURES), is_training(data.ids)
     weights, bias = logistic_regression(features[training], data.labels[training])
     right = (features @ weights.T + bias).argmax(axis=1) == data.labels
-    print(f"Accuracy on the {(~training).sum()} other pictures: {right[~training].mean():.2f}")
+    print(f"Accuracy on the {(~training).sum()} other pictures: {right[~training].mean():.2f}", file=sys.stderr)
 
     head = [node for node in network.graph if node.op_type == "Gemm"][-1]
     for value, array in zip(head.inputs[1:], (weights, bias), strict=True):
