@@ -129,7 +129,7 @@ def projection(
 
     Descent starts from the regression of the samples on their regions, and moves in whitened coordinates.
     """
-    count, size, channels = regions.shape
+    count, _, channels = regions.shape
     flat = regions.reshape(-1, channels)
     profiles, aims = unit(probabilities).astype(np.float32), unit(samples).astype(np.float32)
     pulls = (weights[..., None] * aims[:, None]).reshape(-1, DIMENSIONS)
