@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import kq
-from benchmarks.harness import LAST_STAGE, RESNET18, Row, assets, pets, timed
-from benchmarks.overhead import command
+from benchmarks.harness import LAST_STAGE, RESNET18, Row, assets, command, pets, timed
 
 PICTURES = 12
 

@@ -76,5 +76,10 @@ def command(*arguments: object) -> tuple[float, float]:
 
 def race(*functions: Callable[[], object], rounds: int = 5) -> list[float]:
     """Each function's median time after a warm-up. They take turns, so that a drifting machine favours none."""
-    times = [[timed(function)[0] for function in functions] for _ in range(rounds + 1)][1:]
+
+    def turn(function: Callable[[], object]) -> float:
+        time.sleep(0.05)  # PyTorch's idle threads spin for a while, and would take a core from whoever is next
+        return timed(function)[0]
+
+    times = [[turn(function) for function in functions] for _ in range(rounds + 1)][1:]
     return [statistics.median(column) for column in zip(*times, strict=True)]

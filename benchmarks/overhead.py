@@ -1,30 +1,13 @@
 """What surrounds the kernels: start-up, the solver's own arithmetic, and growth with the number of samples."""
 
 import cProfile
-import os
 import pstats
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import kq
-from benchmarks.harness import LAST_STAGE, RESNET18, Row, assets, pets, race, timed
-
-KQ = [sys.executable, "-m", "kq"]
-
-
-def command(*arguments: object) -> tuple[float, float]:
-    """Its time, and its peak memory in GB."""
-
-    def wait() -> float:
-        child = subprocess.Popen([*KQ, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        assert not status, arguments
-        return usage.ru_maxrss / 2**20
-
-    return timed(wait)
+from benchmarks.harness import LAST_STAGE, RESNET18, Row, assets, command, pets, race
 
 
 def run() -> Iterator[Row]:

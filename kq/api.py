@@ -85,7 +85,8 @@ def measure(
     chosen = loaded.select(layers)
 
     def jobs() -> Iterable[engine.Job]:
-        yield engine.Job(loaded.name, loaded, dataset.prepare(loaded.signature), chosen, requests, seed)
+        samples = dataset.prepare(loaded.signature, loaded.device.threads)
+        yield engine.Job(loaded.name, loaded, samples, chosen, requests, seed)
 
     report = engine.run(jobs(), folder, executor)
     if folder:

@@ -199,3 +199,10 @@ def test_forward_passes_and_gradients_agree_on_a_text_model(assets):
         for way in ("reverse", "forward")
     ]
     assert standardised_difference(*ways, "word_information") < 1.5
+
+
+def test_a_silenced_log_leaves_the_reports_notes(caplog):
+    caplog.set_level("ERROR", "kq")
+    caplog.handler.setLevel("INFO")
+    assert "forward passes only" in solve(linear(uneven_weight(8)), table(), gradients="forward", passes=2).notes[0]
+    assert not caplog.records

@@ -15,10 +15,10 @@ from kq.convert.example import Example, Feeds
 from kq.convert.marks import unmark
 from kq.errors import Error, listing
 from kq.graph.load import normalise
+from kq.graph.weights import TRAINABLE_KEY
 from kq.runtime import run_once
 from kq.signature import CARD_KEY, Card
 
-TRAINABLE_KEY = "kq.trainable"  # in metadata_props: a JSON list of initializer names
 TOLERANCE = 1e-3  # as a share of an output's largest value
 HALF_TOLERANCE = 5e-2  # where the framework computes in 16 bits; the export computes in 32
 HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)

@@ -123,7 +123,7 @@ class Dataset:
         extras = [*(["labels"] if isinstance(self._labels, Labels) else []), *self._maps]
         return f"<kq.Dataset of {len(self)} samples{' with ' if extras else ''}{', '.join(extras)}>"
 
-    def prepare(self, signature: Signature) -> Samples:
+    def prepare(self, signature: Signature, threads: int = 1) -> Samples:
         """Bind the data to a model. One pass checks every sample, so that a fault shows before any long work."""
         notes, inputs, labels = list(self._notes), self._inputs, self._labels
         if isinstance(inputs, dict):
@@ -140,7 +140,7 @@ class Dataset:
             if 1 < count < total and len(set(labels.values.tolist())) == 1:
                 notes.append(f"The first {count} samples, which the limit keeps, are all of one class.")
         ids = self._ids[:count] if self._ids else [str(n) for n in range(count)]
-        return Samples(source, ids, labels, dict(self._concept_names), notes)
+        return Samples(source, ids, labels, dict(self._concept_names), notes, threads)
 
     @classmethod
     def _open(cls, path: Path, others: list[Path], own_labels: bool) -> tuple[Self, list[str] | None]:

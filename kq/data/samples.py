@@ -1,13 +1,15 @@
 """A data set bound to a model: checked once, then served in batches."""
 
 import copy
+import functools
 import hashlib
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,9 +19,12 @@ from kq.data.labels import Labels, model_classes
 from kq.data.legend import Legend
 from kq.data.sequences import Padder, length_of
 from kq.data.sources import Pictures, Sample, Source
-from kq.data.spread import Spread
+from kq.data.spread import Moments, Spread
 from kq.errors import Error, listing
+from kq.runtime import cores
 from kq.signature import Inputs
+
+WORTH_A_THREAD = 50_000  # numbers in a sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +55,17 @@ class Batch:
         return np.random.Generator(np.random.SFC64(int.from_bytes(hashlib.sha256(key.encode()).digest()[:16])))
 
 
+class _Facts(NamedTuple):
+    """What the survey keeps of one sample."""
+
+    width: int  # of a sequence, with the padding that it came with
+    shape: tuple
+    layout: list[tuple[int, ...]]
+    moments: Moments | None
+    remarks: list[str]
+    content: str
+
+
 class Samples:
     """What `Dataset.prepare` returns. It never changes afterwards, so threads and processes can share it."""
 
@@ -60,6 +76,7 @@ class Samples:
         labels: Labels | str | None,
         concept_names: dict[int, str],
         notes: list[str],
+        threads: int,
     ) -> None:
         """In place of labels that are no classes, `labels` is the reason."""
         self._lacks = {}
@@ -74,7 +91,7 @@ class Samples:
         self._main = source.main
         padding = self.signature.padding
         self._padder = Padder(self.signature, padding, source.pad_id) if padding else None
-        self._survey()
+        self._survey(threads)
         ranked = labels and labels.alphabetical and len(labels.names) == self.signature.n_classes
         if ranked and not model_classes(self.signature):
             notes.append(f"The model names no classes, so they are taken in sorted order: {listing(self.class_names)}.")
@@ -91,6 +108,10 @@ class Samples:
     def model_labels(self) -> np.ndarray:
         """The labels as indices into the model's output. Raises where they cannot be the model's classes."""
         self.require("labels", "This measure")
+        return self._model_labels
+
+    @functools.cached_property
+    def _model_labels(self) -> np.ndarray:
         assert self._labels
         return self._labels.for_model(self.signature)
 
@@ -189,19 +210,36 @@ class Samples:
             raise Error(f"It is longer than the limit of {tokens.MAX_TOKENS:,} tokens. Split or shorten it.")
         return self._padder.pad(sample, length) if self._padder else sample, (length,)
 
-    def _survey(self) -> None:
+    def _examine(self, i: int, spread: Spread) -> _Facts:
+        with self._naming(i):
+            sample = self._source.sample(i)
+            width = length_of(sample, self._main) if self._padder else 0
+            sample, shape = self._trimmed(sample)
+        return _Facts(
+            width,
+            shape,
+            [array.shape for array in sample.inputs.values()],
+            None if self._main.is_token_ids else spread.moments(self._real(sample)),
+            sorted(sample.remarks),
+            _digest([*sample.inputs.items(), *sample.maps.items()]),
+        )
+
+    def _examined(self, spread: Spread, threads: int) -> Iterator[_Facts]:
+        """In order, and in waves, so that a fault stops the pass soon."""
+        yield (first := self._examine(0, spread))
+        large = isinstance(self._source, Pictures) or math.prod(first.layout[0]) >= WORTH_A_THREAD
+        each = cores.pool("survey", threads).map if large and threads > 1 else map
+        for start in range(1, len(self), wave := 16 * threads):
+            yield from each(lambda i: self._examine(i, spread), range(start, min(start + wave, len(self))))
+
+    def _survey(self, threads: int) -> None:
         """The one pass that checks every sample, and gathers what only the whole set can tell."""
         spread, widest = Spread(self._main), 0
         self.shapes: list[tuple] = []
         layouts: dict[tuple, tuple[int, list[tuple[int, ...]]]] = {}
         remarks = defaultdict(list)
         contents = []
-        for i in range(len(self)):
-            with self._naming(i):
-                sample = self._source.sample(i)
-                widest = max(widest, length_of(sample, self._main) if self._padder else 0)
-                sample, shape = self._trimmed(sample)
-            layout = [array.shape for array in sample.inputs.values()]
+        for i, (width, shape, layout, moments, own_remarks, content) in enumerate(self._examined(spread, threads)):
             first, expected = layouts.setdefault(shape, (i, layout))
             if layout != expected:
                 sized = "Add a size to the preprocessing, as in 'unit:224'."
@@ -210,11 +248,12 @@ class Samples:
                     + (sized if isinstance(self._source, Pictures) else "Bring all samples to one size.")
                 )
             self.shapes.append(shape)
-            if not self._main.is_token_ids:
-                spread.add(self._real(sample))
-            for remark in sorted(sample.remarks):
+            widest = max(widest, width)
+            if moments:
+                spread.add(*moments)
+            for remark in own_remarks:
                 remarks[remark].append(self.ids[i])
-            contents.append(_digest([*sample.inputs.items(), *sample.maps.items()]))
+            contents.append(content)
 
         if self._padder:
             self.shapes = [(length,) for length in self._padder.lengths([n for (n,) in self.shapes], widest)]

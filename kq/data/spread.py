@@ -4,6 +4,8 @@ import numpy as np
 
 from kq.signature import Input
 
+Moments = tuple[int, np.ndarray, np.ndarray]  # a count, a mean, and the sum of squares about it
+
 
 class Spread:
     """A running standard deviation, by Chan's update, which a large mean does not upset. NaN until a sample is added.
@@ -16,14 +18,17 @@ class Spread:
         self._apart = axes.index("channel") if "channel" in axes and "spatial" not in axes else None
         self._count, self._mean, self._squares = 0, np.zeros(()), np.zeros(())
 
-    def add(self, sample: np.ndarray) -> None:
+    def moments(self, sample: np.ndarray) -> Moments:
         values = sample.astype(np.float64)
         values = values.ravel() if self._apart is None else np.atleast_2d(np.moveaxis(values, self._apart, -1))
-        mean = values.mean(axis=0)
-        step, share = mean - self._mean, len(values) / (self._count + len(values))
-        self._squares = self._squares + np.square(values - mean).sum(axis=0) + step**2 * self._count * share
+        values -= (mean := values.mean(axis=0))
+        return len(values), mean, np.square(values, out=values).sum(axis=0)
+
+    def add(self, count: int, mean: np.ndarray, squares: np.ndarray) -> None:
+        step, share = mean - self._mean, count / (self._count + count)
+        self._squares = self._squares + squares + step**2 * self._count * share
         self._mean = self._mean + step * share
-        self._count += len(values)
+        self._count += count
 
     def by_channel(self) -> np.ndarray:
         """One for each column or channel that is kept apart, shaped to broadcast against a sample. Else one number."""

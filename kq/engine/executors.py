@@ -87,18 +87,22 @@ class Workers:
         """
         if not loads:
             return
+        progress = Progress(title, loads.values())
+
+        def given(task: T) -> Arguments | None:
+            own = arguments(task)
+            return own if own is None or self.are_remote else (loads[task], *own)
+
         # Samples for other processes are read here, on all threads.
-        prepare = partial(cores.share, arguments, threads=device.threads if self.are_remote else 1)
-        with Progress(title, loads.values()) as progress, self._place(function, device, len(loads)) as place:
+        prepare = partial(cores.share, given, threads=device.threads if self.are_remote else 1)
+        call = function if self.are_remote else partial(progress.watch, function)
+        with progress, self._place(call, device, len(loads)) as place:
             progress.slots = place.slots()
             for burst in _bursts(place, iter(loads), prepare):
                 progress.slots = place.slots()
                 for task, _, seconds in burst:
                     progress.advance(loads[task], seconds)
                 yield [(task, result) for task, result, _ in burst]
-
-    def close(self) -> None:
-        """The executor is the user's, so it stays open."""
 
     @contextmanager
     def _place(self, function: Callable[..., Any], device: Device, count: int) -> Iterator[Place]:

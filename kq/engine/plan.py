@@ -21,6 +21,7 @@ from kq.data import Samples
 from kq.engine.features import Features
 from kq.errors import Error, listing
 from kq.model import Model
+from kq.perturb import NoiseSolver
 
 Metrics = str | Metric | Iterable[str | Metric] | Mapping[Any, Mapping[str, Any] | None]
 
@@ -36,6 +37,10 @@ class Request:
     @property
     def options(self) -> dict[str, Any]:
         return {name: _plain(value) for name, value in options.flat(self.keywords).items()}
+
+    @property
+    def solver(self) -> NoiseSolver | None:
+        return next((value for value in self.keywords.values() if isinstance(value, NoiseSolver)), None)
 
 
 def requests(metrics: Metrics) -> list[Request]:

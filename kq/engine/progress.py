@@ -4,15 +4,18 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from rich import progress
 from rich.console import Console
 
+from kq.runtime import cores
+
 log = logging.getLogger("kq")
+R = TypeVar("R")
 TICK_SECONDS = 0.5
 FIRST_LINE_SECONDS = 2.0
 LONGEST_SILENCE_SECONDS = 30.0
@@ -29,7 +32,7 @@ class Load:
 
 
 class Forecast:
-    """The time left, from the tasks that have finished. A layer that has none yet goes by the others of its kind."""
+    """The time left, from the tasks so far. A layer that has none yet goes by the others of its kind."""
 
     def __init__(self, loads: Iterable[Load]) -> None:
         self._planned: dict[tuple[str, str], float] = defaultdict(float)
@@ -40,34 +43,36 @@ class Forecast:
         self._cost: dict[object, float] = defaultdict(float)  # of the finished tasks, by kind and by kind and layer
         self._seconds: dict[object, float] = defaultdict(float)
         self._busy = self._longest = 0.0
+        self._guesses: dict[object, float] = {}  # seconds for a cost of 1, by the word of a task that still runs
+
+    def guess(self, load: Load, seconds: float) -> None:
+        self._guesses[load.kind] = self._guesses[load.kind, load.layer] = seconds / load.cost
 
     def add(self, load: Load, seconds: float) -> None:
         for key in (load.kind, (load.kind, load.layer)):
             self._seconds[key] += seconds
             self._cost[key] += load.cost
-        self._finished, self._busy, self._longest = (
-            self._finished + 1,
-            self._busy + seconds,
-            max(self._longest, seconds),
-        )
+        self._finished += 1
+        self._busy += seconds
+        self._longest = max(self._longest, seconds)
 
     @property
     def is_complete(self) -> bool:
         """Whether every kind of work has been timed."""
-        return all(self._cost[kind] for kind, _ in self._planned)
+        return all(self._rate(kind) for kind, _ in self._planned)
 
     def left(self, elapsed: float, slots: int) -> float | None:
         """Seconds, for the kinds that have been timed."""
-        if not (self._busy and slots and elapsed):
+        total = sum(cost * (self._rate(key) or self._rate(key[0])) for key, cost in self._planned.items())
+        if not (total and slots and elapsed):
             return None
-        total = 0.0
-        for key, cost in self._planned.items():
-            if self._cost[timed := key if self._cost[key] else key[0]]:
-                total += cost * self._seconds[timed] / self._cost[timed]
         # Running tasks are part done. Workers that often wait have spent less than the clock says, and go on so.
         running = min(slots, self._tasks - self._finished)
-        spent = min(slots * elapsed, self._busy + running * self._longest)
+        spent = min(slots * elapsed, self._busy + running * (self._longest or elapsed))
         return max(0.0, total - spent) * elapsed / spent
+
+    def _rate(self, key: object) -> float:
+        return self._seconds[key] / self._cost[key] if self._cost[key] else self._guesses.get(key, 0.0)
 
 
 class Progress:
@@ -87,7 +92,7 @@ class Progress:
         )
         self._task = self._bar.add_task(title, total=1, status="")
         self._title, self._forecast, self.slots = title, Forecast(loads), 1
-        self._start, self._next_line, self._stated = time.monotonic(), FIRST_LINE_SECONDS, False
+        self._start, self._next_line, self._stated = time.monotonic(), FIRST_LINE_SECONDS, 0.0
         self._over = threading.Event()
         self._ticker = threading.Thread(target=self._keep_ticking, name="kq-progress", daemon=True)
 
@@ -100,6 +105,15 @@ class Progress:
         self._over.set()
         self._ticker.join()
         self._bar.stop()
+
+    def watch(self, function: Callable[..., R], load: Load, *arguments: Any) -> R:
+        """Run a task of this process, and hear how long it expects to take."""
+        start = time.monotonic()
+        token = cores.expect.set(lambda left: self._forecast.guess(load, time.monotonic() - start + left))
+        try:
+            return function(*arguments)
+        finally:
+            cores.expect.reset(token)
 
     def advance(self, load: Load, seconds: float) -> None:
         self._forecast.add(load, seconds)
@@ -120,10 +134,12 @@ class Progress:
             )
         self._bar.update(self._task, completed=elapsed / (elapsed + left) if left is not None else 0, status=status)
         self._bar.refresh()
-        is_news = not self._stated and (left or 0) > WORTH_STATING_SECONDS and elapsed >= FIRST_LINE_SECONDS
+        total = elapsed + (left or 0)
+        is_news = (left or 0) > WORTH_STATING_SECONDS and not self._stated / 2 < total < 2 * self._stated
+        is_news &= elapsed >= FIRST_LINE_SECONDS
         if is_news or (self._bar.disable and elapsed >= self._next_line):
             log.info(f"{self._title}: {status}")
-            self._stated |= is_news
+            self._stated = total if is_news else self._stated
             self._next_line = elapsed + min(max(elapsed / 2, 5), LONGEST_SILENCE_SECONDS)
 
 

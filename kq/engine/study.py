@@ -42,7 +42,8 @@ def run(jobs: Iterable[Job], out: Path | None = None, executor: Any = None, stud
         metrics = [request.metric for request in first.requests]
         if study != "measure":  # the reference is not set against itself
             first.requests = [request for request in first.requests if not request.metric.is_pairwise]
-        with closing(Work(out)) as work, closing(Workers(first.model.device.threads, executor)) as workers:
+        workers = Workers(first.model.device.threads, executor)
+        with closing(Work(out)) as work:
             for job in itertools.chain([first], jobs):
                 for note in job.data.notes:
                     log.warning(note)
@@ -143,16 +144,20 @@ def _collected_warnings() -> Iterator[list[str]]:
     """Whatever the user is warned of during a run, the report's readers must see too."""
     notes: list[str] = []
 
+    shown, own_level = log.getEffectiveLevel(), log.level
+
     def collect(record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING:
             return True
         notes.append(record.getMessage())
-        return notes.count(notes[-1]) == 1
+        return record.levelno >= shown and notes.count(notes[-1]) == 1
 
     log.addFilter(collect)
+    log.setLevel(min(shown, logging.WARNING))  # a program that silences the log still gets the notes
     try:
         yield notes
     finally:
+        log.setLevel(own_level)
         log.removeFilter(collect)
 
 
@@ -162,8 +167,8 @@ def _explained(error: Exception | None) -> str:
 
 def _model_info(job: Job) -> ModelInfo:
     model = job.model
-    settings = [request.options for request in job.requests if "gradients" in request.options]
-    asked = {(layer, own.get("at"), own["gradients"]) for own in settings for layer in job.layers}
+    solvers = [request.solver for request in job.requests if request.solver]
+    asked = {(layer, solver.at, solver.gradients) for solver in solvers for layer in job.layers}
     asked |= {(model.logits, None, "reverse") for request in job.requests if "gradients" in request.metric.needs}
     methods = sorted({model.gradient_method(layer, at=at, gradients=way) for layer, at, way in asked})
     return ModelInfo(

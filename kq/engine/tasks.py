@@ -173,7 +173,7 @@ def _batch_tasks(job: Job, parts: list[Part]) -> list[Task]:
         for (group, _), indices in waiting.items():
             if group:
                 size = job.model.batch_size(job.data.batch(indices[:1]).inputs)
-                if any("passes" in part.request.metric.options for part in group):
+                if any(part.request.solver for part in group):
                     # A solve runs two rows a sample, many times over, and a batch lasts as long as its slowest sample.
                     size = max(1, min(size // 2, max(4, size // 4)))
                 tasks += [Task(list(group), batch) for batch in job.data.groups(size, indices)]

@@ -16,6 +16,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _stop: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
+# Long work calls this with the seconds that it expects to need yet.
+expect: contextvars.ContextVar[Callable[[float], object]] = contextvars.ContextVar("expect", default=float)
 
 
 class Stopped(BaseException):

@@ -64,7 +64,7 @@ def timeline(
             model = load(name)
             with concerning(name):
                 if samples is None or _unnamed(samples.signature) != _unnamed(model.signature):
-                    samples = dataset.prepare(model.signature)
+                    samples = dataset.prepare(model.signature, model.device.threads)
                 job = engine.Job(name, model, samples, list(run.pairs[name]), list(asked.values()), seed)
             yield job
 

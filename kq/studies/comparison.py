@@ -57,7 +57,7 @@ def compare(
             with concerning(name):
                 model = api.load(source)
                 loaded[name] = model.on(model.device)  # a copy, whose compiled graphs go when its job ends
-                samples[name] = datasets[name].prepare(model.signature)
+                samples[name] = datasets[name].prepare(model.signature, model.device.threads)
                 _check_samples(name, samples[name], next(iter(samples.values())))
         probes = {name: own.batch([0]).inputs for name, own in samples.items()}
         pairs.update(pair_layers(loaded, layers, probes, all_pairs=all(x.is_pairwise for x in declared.values())))

@@ -179,3 +179,12 @@ def test_draws_the_demo_where_the_fitted_decoder_beats_the_linear_one():
 def test_the_fewest_samples_fit_a_wide_layer(count):
     report = kq.measure(kq.demo.MODEL, kq.demo.data(count), {"ru": {"passes": 4, "grid": 4}}, layers="block3")
     assert np.isfinite(report.value("ru", "decoder_error"))
+
+
+def test_the_units_of_a_series_channels_change_nothing():
+    def results(gains):
+        x = np.random.default_rng(0).normal(size=(40, 10, 2)) * gains
+        model = graph("(float[N, 10, 2] x) => (y) { y = MatMul(x, w) }", w=np.array([[1.0], [2]]) / gains[:, None])
+        return kq.measure(model, x, "ru", layers="y").table.value
+
+    np.testing.assert_allclose(results(np.array([1, 1000.0])), results(np.ones(2)), atol=1e-3)

@@ -22,7 +22,7 @@ class Site:
     """What is reconstructed: the input, the embeddings of token ids, or the layer at which noise enters."""
 
     name: str
-    scale: np.ndarray  # one number, or one for each column of a table
+    scale: np.ndarray  # one number, or one for each column or channel, channels first
 
     def read(self, model: kq.Model, batch: kq.Batch) -> tuple[np.ndarray, np.ndarray]:
         """The values, and which of their positions are no padding: (samples, 1, *positions)."""

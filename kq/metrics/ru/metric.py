@@ -178,7 +178,8 @@ def error_and_picture(
 
 
 def _site(model: kq.Model, problem: kq.NoiseProblem) -> Site:
-    return Site(problem.at or model.entry, np.asarray(problem.scale, float))
+    site, scale = model.layer(problem.at or model.entry), np.asarray(problem.scale, float)
+    return Site(site.name, site.channels_first(scale[None])[0] if scale.ndim else scale)
 
 
 def _given(model: kq.Model, layer: str, site: Site, decoder: Any) -> Given | None:
