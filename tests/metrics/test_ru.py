@@ -1,6 +1,7 @@
 import nets
 import numpy as np
 import pytest
+from nets import graph
 
 import kq
 from kq.metrics.ru import decoder as decoders
