@@ -10,7 +10,7 @@ import numpy as np
 
 from kq import noise
 from kq.autodiff import finite, winograd
-from kq.autodiff.reverse import QUANTISERS, STEPS, NoGradient, backward, path
+from kq.autodiff.reverse import QUANTISERS, STEPS, NoGradient, backward, path, unbroadcast
 from kq.compiler import Compiled, Compiler, Request, take
 from kq.graph.build import Call, Tensor
 from kq.graph.layers import Layer
@@ -63,15 +63,17 @@ def _step(
     keyed: bool,
     gradient: bool,
 ) -> tuple[list[Tensor], str]:
+    """The distortion, with `gradient` the shares and the steepness, and the features where they serve as reference."""
     layer, site = layers
-    sigma: list[Tensor] = []
+    made: list[Tensor] = []
 
     def add_noise(x: Tensor) -> Tensor:
         op, clean = x.op, site.samples_first(x)
-        sigma.append(op.input(SIGMA, (request.rows, int(units.array.max()) + 1)))
+        sigma = op.input(SIGMA, (request.rows, int(units.array.max()) + 1))
         draw = noise.keyed(op, clean.shape, site.axes, real) if keyed else op.input(NOISE, clean.shape)
         draw = draw if gains is None else draw * op.input(GAINS, (request.rows, *gains))
-        return site.graph_order(clean + draw * units.spread(sigma[0]))
+        made.extend([sigma, spread := units.spread(sigma), added := draw * spread])
+        return site.graph_order(clean + added)
 
     tracer = request.trace(layers, {site.tensor: add_noise}, gradient=gradient)
     op, features = tracer.op, layer.samples_first(tracer.tensors[layer.tensor])
@@ -81,16 +83,17 @@ def _step(
     distortion = op.ReduceSumSquare(op.Flatten(change), [1], keepdims=0)
     if not gradient:
         return [distortion, features], ""
-    calls, varying = path(sigma, features)
+    calls, varying = path(made[:1], features)
     on_path = {call.op_type for call in calls}
     truncates = any(c.op_type == "Cast" and c.reads[0] in varying and _is_truncation(c) for c in op.tape)
     if truncates or on_path & (STEPS - {"Sign"}):
         raise NoGradient("The model rounds its features, which a gradient cannot see. Use gradients='forward'.")
-    [slope] = backward(features, change * weight if weight else change, sigma, request.compiler.rules)
+    (sigma, spread, added), rules = made, request.compiler.rules
+    slope, by_coordinate = backward(features, change * weight if weight else change, [sigma, added], rules)
+    [steepness] = backward(spread, unbroadcast(by_coordinate * by_coordinate, spread.shape), [sigma], rules)
     winograd.rewrite(op)
-    if on_path & QUANTISERS:
-        return [distortion, 2 * sigma[0] * slope, features], STRAIGHT_THROUGH
-    return [distortion, 2 * sigma[0] * slope], "reverse mode"
+    outputs = [distortion, 2 * sigma * slope, steepness]
+    return ([*outputs, features], STRAIGHT_THROUGH) if on_path & QUANTISERS else (outputs, "reverse mode")
 
 
 def _is_truncation(cast: Call) -> bool:
@@ -152,10 +155,15 @@ class Distortion:
         self, draws: np.ndarray, sigma: np.ndarray, active: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The distortion of each draw, and its derivative with respect to each unit's ln sigma."""
-        if self._method == FORWARD_ONLY:
-            return self.forward(draws, sigma, active), finite.shares(lambda s: self.forward(draws, s, active), sigma)
-        distortion, shares = self._run(True, draws, sigma, active)
+        distortion, shares, _ = self.in_full(draws, sigma, active)
         return distortion, shares
+
+    def in_full(self, draws: np.ndarray, sigma: np.ndarray, active: np.ndarray | None = None) -> list[np.ndarray]:
+        """Those two, and the steepness: the squared gradient summed over each unit, or 0 without gradients."""
+        if self._method != FORWARD_ONLY:
+            return self._run(True, draws, sigma, active)
+        shares = finite.shares(lambda changed: self.forward(draws, changed, active), sigma)
+        return [self.forward(draws, sigma, active), shares, np.zeros_like(shares)]
 
     def _features(self, compiled: Compiled) -> np.ndarray:
         """Without noise."""
@@ -182,7 +190,7 @@ class Distortion:
         # The other graph's kernels round otherwise, and across a quantiser's steps that would count as distortion.
         own_rounding = gradient and self._method == STRAIGHT_THROUGH
         resident = self._resident | {REFERENCE: self._features(compiled) if own_rounding else self._reference}
-        return Bound(compiled, resident, self._draws, outputs=1 + gradient)
+        return Bound(compiled, resident, self._draws, outputs=3 if gradient else 1)
 
 
 class Bound:
@@ -200,7 +208,7 @@ class Bound:
             for chunk in self._compiled.chunks(len(wanted)):
                 held = {name: take(value, wanted[chunk] // self._draws) for name, value in self._resident.items()}
                 self._runs.append((wanted[chunk], self._compiled.session.bind(held, self._outputs)))
-        results = [np.zeros(len(feeds[SIGMA])), np.zeros(feeds[SIGMA].shape)][: self._outputs]
+        results = [np.zeros(len(feeds[SIGMA])), *np.zeros((self._outputs - 1, *feeds[SIGMA].shape))]
 
         def run(rows_and_graph: tuple[np.ndarray, Callable[[Feeds], list[np.ndarray]]]) -> None:
             rows, graph = rows_and_graph

@@ -206,3 +206,13 @@ def test_a_silenced_log_leaves_the_reports_notes(caplog):
     caplog.handler.setLevel("INFO")
     assert "forward passes only" in solve(linear(uneven_weight(8)), table(), gradients="forward", passes=2).notes[0]
     assert not caplog.records
+
+
+def test_a_misleading_gradient_does_not_move_the_optimum():
+    """Every cell has the same share. The left ones add up in one output, so their gradient is far steeper."""
+    left = np.tile(np.arange(8) < 4, 8)
+    weight = np.column_stack([np.eye(64)[:, ~left], left])
+    model = graph("(float[N, 1, 8, 8] x) => (y) { a = Flatten(x) \n y = MatMul(a, w) }", w=weight)
+    images = np.random.default_rng(0).normal(size=(16, 1, 8, 8))
+    level = np.log(solve(model, images, grid=4, scale=1.0, tolerance=0.05).array("sid", "sigma"))
+    assert abs(level[..., :2].mean() - level[..., 2:].mean()) < 0.05

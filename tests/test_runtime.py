@@ -184,6 +184,18 @@ def test_the_forecast_is_right_from_the_first_task_on():
     assert forecast.left(100, 8) == pytest.approx(50)
 
 
+def test_a_solve_gives_a_forecast_before_any_task_has_finished(model, monkeypatch):
+    heard, guess = [], Forecast.guess
+
+    def listen(self, load, seconds):
+        guess(self, load, seconds)
+        heard.append((self._finished, self.left(seconds / 2, 1)))
+
+    monkeypatch.setattr(Forecast, "guess", listen)
+    entropies(model)
+    assert heard[0][0] == 0 and heard[0][1] > 0
+
+
 def test_a_cheap_metric_says_nothing_of_a_dear_one():
     cheap, dear = Load("success_rate", "", 1), Load("sid", "", 1)
     forecast = Forecast([cheap, dear] * 10)

@@ -21,6 +21,7 @@ class Trial:
     batch: Batch
     scale: np.ndarray  # (samples, units), and 0 for what takes no noise
     draws: int
+    gains: np.ndarray  # on each coordinate's noise
 
     def keys(self, purpose: str) -> Iterator[np.ndarray]:
         """(samples, draws) for step after step. They depend only on the seed, the sample's id and the purpose."""
@@ -50,5 +51,5 @@ class Trial:
             squares[active] += np.square(distortion).sum(axis=1)
             mean = total / count
             error = np.sqrt(np.maximum(squares / count / mean**2 - 1, 0) / (count - 1))
-            active &= (count < FEWEST_DRAWS) | ((error > precision) & (count < most))
+            active &= ((count < FEWEST_DRAWS) | (error > precision)) & (count < most)
         return mean, error

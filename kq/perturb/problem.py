@@ -138,7 +138,7 @@ class NoiseSolver:
 
         maps = map(as_map, (trial.scale * np.exp(levels), levels + GAUSSIAN_ENTROPY, optimum.error, optimum.gap))
         shared = np.hypot(error, spent_error) / exponent
-        return Solution(units, *maps, shared, reached, optimum.passes, optimum.converged, reason)  # type: ignore[call-arg]
+        return Solution(units, *maps, shared, reached, optimum.passes, optimum.converged, reason, trial.gains)  # type: ignore[call-arg]
 
     def _at_site(self, model: Model, batch: Batch) -> np.ndarray:
         site = self.at or model.entry
@@ -186,7 +186,7 @@ class NoiseSolver:
             gains=gains,
             gradients=self.gradients,
         )
-        return Trial(step, batch, scale, draws)
+        return Trial(step, batch, scale, draws, np.ones(()) if gains is None else gains)
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,6 +27,7 @@ class Solution:
     passes: np.ndarray
     converged: np.ndarray
     reason: np.ndarray
+    gains: np.ndarray  # a coordinate's noise over its unit's sigma: 1, unless a unit holds unlike scales
 
     def score(self, statistic: Callable[[np.ndarray], np.ndarray], undefined: str | np.ndarray = "") -> PerSample:
         """A statistic of each sample's entropies, with the error and status that it inherits from the solve.

@@ -5,20 +5,23 @@ their running averages. The gap between the chains shows the error, whether it c
 is not unique. All levels are ln(sigma / scale).
 """
 
+import time
 from dataclasses import dataclass
 
 import numpy as np
 
 from kq.perturb.draws import Trial
 from kq.perturb.units import Units
+from kq.runtime import cores
 
 CHAINS = 2
 NEWTON_GAIN = 0.5  # a linear layer's share grows as sigma squared, so this gain solves it in one step
-COARSE_BOOST = 4  # blurring among neighbours averages noise away, so a map's broad shape can move this much faster
-COARSE_GAIN = 0.3  # but no faster than this, as neighbours act together and would overshoot
-LONGEST_STEP = 0.5
+COARSE_BOOST = 4.7  # blurring among neighbours averages noise away, so a map's broad shape can move this much faster
+COARSE_GAIN = 0.35  # but no faster than this, as neighbours act together and would overshoot
+LONGEST_STEP, LONGEST_SHIFT = 0.3, 0.5  # of one unit against the others, and of all together
+HINT_GAIN = 0.15  # at the first step. It fades faster than the other gains, so the optimum stays where it is
 OVERSHOOT = 0.3  # a level may pass the cap by this much, so that noise does not keep pulling it off
-AVERAGING = 3  # step t enters the running average with the weight 3 / t
+AVERAGING = 3.3  # step t enters the running average with this weight, over t
 OUTLIER = 10  # a rare, huge draw counts as at most this many usual ones when the gain is set
 FIRST_STOP = 6
 SHORT_SOLVE = 16  # steps. To stop sooner, a solve must meet half the tolerance
@@ -56,6 +59,7 @@ class Chains:
         self.average = self.levels.copy()
         self.exponent = np.full((len(start), 1, 1), 2.0)
         self.scatter = np.zeros((len(start), 1, 1))
+        self.steepness = np.ones((len(start), 1, start.shape[1]))
         # The variance that noise leaves in a level, its covariance with the average, and the average's variance.
         self.moments = np.zeros((3, len(start), 1, start.shape[1]))
 
@@ -63,7 +67,21 @@ class Chains:
         """Over the chains, and the units that are present."""
         return np.mean(values, axis=(1, 2), keepdims=True, where=np.broadcast_to(self.present, values.shape))
 
-    def advance(self, t: int, spent: np.ndarray, shares: np.ndarray) -> None:
+    def hint(self, t: int, steepness: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """ln of each share's variance, about its mean. The squared gradient gives it with next to no noise.
+
+        A share that varies much is mostly a large one too, so this also tells roughly which way a unit must go.
+        """
+        with np.errstate(invalid="ignore", divide="ignore"):
+            steepness = steepness / self.units.weights
+            relative = (steepness / steepness.mean(axis=2, keepdims=True)).mean(axis=1, keepdims=True)
+        known = np.isfinite(relative)
+        earlier = self.steepness if t > 1 else relative
+        self.steepness = np.where(known, earlier + (relative - earlier) * 3 / (t + 2), self.steepness)
+        hint = np.log(earlier + 1e-3) + 2 * np.minimum(self.levels, self.cap)
+        return np.where(known & free, hint - np.mean(hint, axis=2, keepdims=True, where=free), 0)
+
+    def advance(self, t: int, spent: np.ndarray, shares: np.ndarray, steepness: np.ndarray) -> None:
         """Step t, given the distortion and the shares as fractions of the budget."""
         free = self.present & (self.levels < self.cap)
         free |= self.present & ~free.any(axis=2, keepdims=True)
@@ -74,15 +92,18 @@ class Chains:
         noise = self.mean(_disagreement(deficit))
         self.scatter = self.scatter if t > 1 else noise
         allowed = _jitter(t) / np.sqrt(np.maximum(self.scatter, 0.1))
-        gain = np.minimum(NEWTON_GAIN, allowed)
+        usual = np.minimum(NEWTON_GAIN, allowed)
+        hint = self.hint(t, steepness, free) if self.units.is_grid else np.zeros(1)
+        gain = np.minimum(NEWTON_GAIN, allowed * np.exp(-hint / 2).clip(0.3, 3))
         step = gain * deficit
         if self.units.is_grid:
-            step += np.maximum(np.minimum(COARSE_GAIN, COARSE_BOOST * allowed) - gain, 0) * self.units.smooth(deficit)
+            step += np.maximum(np.minimum(COARSE_GAIN, COARSE_BOOST * allowed) - usual, 0) * self.units.smooth(deficit)
+            step -= HINT_GAIN * t**-1.2 * (usual < NEWTON_GAIN) * hint  # precise shares need no hint
         # The logarithm finds the budget fast, but it would settle where the mean of ln D is right, and not that of D.
         unspent = -np.log(spent) if t < 3 else 1 - spent
         shift = unspent * min(1, 1 / np.sqrt(t)) / np.maximum(self.exponent, 1.5)
         step = step.clip(-LONGEST_STEP, LONGEST_STEP)
-        self.levels += step + shift.clip(-LONGEST_STEP, LONGEST_STEP)
+        self.levels += step + shift.clip(-LONGEST_SHIFT, LONGEST_SHIFT)
         np.minimum(self.levels, self.cap + OVERSHOOT, out=self.levels)
 
         rate = min(1, AVERAGING / t)
@@ -90,7 +111,7 @@ class Chains:
         self.scatter += rate * (np.minimum(noise, OUTLIER * (self.scatter + 0.1)) - self.scatter)
         self.exponent += (total.mean(axis=1, keepdims=True) - self.exponent) * 2 / (t + 3)
         np.clip(self.exponent, 0.2, 6, out=self.exponent)
-        kept, (level, shared, average) = 1 - gain / NEWTON_GAIN, self.moments
+        kept, (level, shared, average) = 1 - gain.mean(axis=1, keepdims=True) / NEWTON_GAIN, self.moments
         level = kept**2 * level + _disagreement(step) * free.mean(axis=1, keepdims=True)
         average = (1 - rate) ** 2 * average + rate**2 * level + 2 * rate * (1 - rate) * kept * shared
         self.moments = np.stack([level, (1 - rate) * kept * shared + rate * level, average])
@@ -109,6 +130,10 @@ class Chains:
         variance = size * (1 + shape / self.mean(shape)) / 2
         maps = (first - gap, gap, np.sqrt(variance))
         return Checkpoint(*(x[:, 0] for x in maps), np.sqrt(size).ravel(), np.sqrt(floor).ravel())  # type: ignore[call-arg]
+
+    def steps_needed(self, tolerance: float) -> float:
+        """A rough guess, from the noise in the shares."""
+        return float(np.nan_to_num(self.scatter).mean()) / 2 / tolerance**2
 
     def has_converged(self, t: int, now: Checkpoint, halfway: Checkpoint, tolerance: float) -> np.ndarray:
         moves = np.stack([now.levels - halfway.levels, now.gap - halfway.gap])[:, :, None]
@@ -142,12 +167,16 @@ def equal_shares(
     for t in range(1, steps + 1):
         if not active.any():
             break
-        distortion, shares = trial.step(next(keys), trial.sigma(np.minimum(chains.levels, cap)), active)
+        step_began = time.monotonic()
+        distortion, *by_unit = trial.step.in_full(next(keys), trial.sigma(np.minimum(chains.levels, cap)), active)
         spent = distortion.reshape(samples, CHAINS, -1).mean(axis=2) / budget[:, None]
-        shares = shares[..., : units.count].reshape(samples, CHAINS, -1, units.count).mean(axis=2)
-        chains.advance(t, spent[..., None], shares / budget[:, None, None])
+        shares, steepness = (x[..., : units.count].reshape(samples, CHAINS, -1, units.count).mean(2) for x in by_unit)
+        chains.advance(t, spent[..., None], shares / budget[:, None, None], steepness)
         if t < steps and not _is_checkpoint(t):
             continue
+        if t >= FIRST_STOP:
+            left = min(steps - t, max(t / 2, chains.steps_needed(tolerance) - t))
+            cores.expect.get()(left * (time.monotonic() - step_began))
         now = chains.estimate()
         converged = chains.has_converged(t, now, history[0], tolerance)
         history = [history[1], now]
@@ -161,7 +190,7 @@ def equal_shares(
 
 def _jitter(t: int) -> float:
     """How far noise may move a unit at step t. The gain is set from this and the shares' measured scatter."""
-    return float(min(0.25 * t**-0.25, 0.6 * t**-0.5))
+    return float(min(0.27 * t**-0.27, 0.6 * t**-0.5))
 
 
 def _disagreement(values: np.ndarray) -> np.ndarray:

@@ -99,7 +99,7 @@ def _under_noise(
 ) -> kq.Solution:
     """The solution, with the reconstruction's error under its noise in place of that noise."""
     site, units = model.layer(fitted.site.name), solution.units
-    sigma = site.channels_first(units.spread(solution.sigma))
+    sigma = site.channels_first(units.spread(solution.sigma) * solution.gains)
     per_unit = inputs.shape[1] if "token" in site.axes else inputs[0].size / units.count  # whatever the padding
     draws = max(FEWEST_DRAWS, math.ceil(ERRORS_PER_UNIT / per_unit))
     streams = [batch.rng(i, "reconstruction") for i in range(len(batch))]
@@ -108,7 +108,8 @@ def _under_noise(
         for own, stream, kept in zip(noise, streams, real[:, 0], strict=True):
             own[:, kept] = stream.standard_normal((len(own), kept.sum()), np.float32)
         squares += np.square(fitted.reconstruct(model, batch, layer, inputs + sigma * noise) - inputs)
-    growth = np.maximum(np.sqrt(units.mean(own_layout(site, squares / draws))) / solution.sigma, ROUNDING)
+    squares = own_layout(site, squares / draws) / np.where(solution.gains > 0, solution.gains, np.inf) ** 2
+    growth = np.maximum(np.sqrt(units.mean(squares)) / solution.sigma, ROUNDING)
     return dataclasses.replace(solution, sigma=solution.sigma * growth, entropy=solution.entropy + np.log(growth))
 
 
