@@ -1,4 +1,4 @@
-"""Runs the tests that are marked cuda, and then times the GPU against this machine's CPU."""
+"""Runs the tests that are marked cuda, and then times the GPU against PyTorch on it, and against this machine's CPU."""
 
 import dataclasses
 import subprocess
@@ -8,12 +8,50 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import kq
-from benchmarks.harness import LAST_STAGE, RESNET18, THREADS, Row, race
+from benchmarks import twins
+from benchmarks.depth import contest, summed
+from benchmarks.harness import LAST_STAGE, RESNET18, THREADS, Row, pets, race, timed
+from benchmarks.schedules import GRID, Baseline
 from kq.runtime import driver
 
-SAMPLES = 64
+PICTURES, SCENES = 64, 1000
+
+
+def with_and_without_capture(model: kq.Model) -> dict[str, kq.Model]:
+    ways = {"plain runs": False, "CUDA graphs": True}
+    return {way: model.on(dataclasses.replace(model.device, capture=capture)) for way, capture in ways.items()}
+
+
+def steps(model: kq.Model, twin: twins.Twin, x: np.ndarray) -> Iterator[Row]:
+    """It leaves PyTorch in its faster layout."""
+
+    def in_torch(problem: Baseline, layout: torch.memory_format) -> None:
+        Baseline.layout = layout
+        twin.net.to(memory_format=layout)
+        problem.distortion(problem.start.requires_grad_(), 2).sum().backward()
+        torch.cuda.synchronize()
+
+    layouts, problem = [torch.contiguous_format, torch.channels_last], Baseline(twin.up_to(LAST_STAGE), x, 1.0)
+    theirs = [race(partial(in_torch, problem, layout), rounds=9)[0] for layout in layouts]
+    in_torch(problem, layouts[np.argmin(theirs)])
+    units = kq.Units.of(x.shape[1:], model.signature.inputs[0].axes[1:], GRID)
+    keys, sigma = np.arange(2 * len(x)).reshape(-1, 2), np.full((len(x), 2, units.count), 0.1)
+    for way, own in with_and_without_capture(model).items():
+        [ours] = race(partial(own.distortion(x, LAST_STAGE, units.index, draws=2), keys, sigma), rounds=9)
+        yield Row(f"A solver's step, ResNet-18, {keys.size} rows", ours, min(theirs), "PyTorch", note=way)
+
+
+def against_the_cpu(model: kq.Model, data: kq.Dataset, layer: str) -> Iterator[Row]:
+    baseline, expected = timed(lambda: kq.measure(kq.load(model, device="cpu"), data, "sid", layers=layer))
+    for way, own in with_and_without_capture(model).items():
+        seconds, report = timed(partial(kq.measure, own, data, "sid", layers=layer))
+        gap = np.log(report.array("sid", "sigma") / expected.array("sid", "sigma"))
+        gap, error = (np.sqrt(np.mean(x**2)) for x in (gap, report.array("sid", "error")))
+        note = f"{way}; ln sigma differs by {gap:.3f}, with a stated error of {error:.3f}"
+        yield Row(f"`sid`, {model.name}, {len(report.ids)} samples", seconds, baseline, f"{THREADS} cores", note=note)
 
 
 def run() -> Iterator[Row]:
@@ -22,14 +60,17 @@ def run() -> Iterator[Row]:
         return
     tests = Path(__file__).parents[1] / "tests/test_cuda.py"
     failed = subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "cuda", tests], stdout=sys.stderr)
-    pictures = kq.Dataset(np.random.default_rng(0).standard_normal((SAMPLES, 3, 224, 224), np.float32))
-    jobs = [(kq.demo.MODEL, kq.demo.data(SAMPLES), "block3"), (RESNET18, pictures, LAST_STAGE)]
-    for source, data, layer in jobs:
-        cpu = kq.load(source, device="cpu")
-        gpu = kq.load(cpu, device="cuda").device
-        models = [cpu, *(cpu.on(dataclasses.replace(gpu, capture=capture)) for capture in (False, True))]
-        baseline, *times = race(*(partial(kq.measure, model, data, "sid", layers=layer) for model in models), rounds=1)
-        for seconds, note in zip(times, ("plain runs", "CUDA graphs"), strict=True):
-            yield Row(f"sid on a GPU, {cpu.name}, {SAMPLES} samples", seconds, baseline, f"{THREADS} cores", note=note)
+    yield from against_the_cpu(kq.load(kq.demo.MODEL, device="cuda"), kq.demo.data(SCENES), "block2")
+    model = kq.load(RESNET18, device="cuda")
+    yield from against_the_cpu(model, pets(PICTURES), LAST_STAGE)
+    if torch.cuda.is_available():
+        data, twin = pets(PICTURES).prepare(model.signature), twins.resnet18(model)
+        x, twin.batch = twins.pictures(data).numpy(), PICTURES
+        twin.net.cuda()
+        torch.set_default_device("cuda")
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+        yield from steps(model, twin, x[: PICTURES // 2])
+        job = f"`sid` to the same entropy, ResNet-18, {len(x)} samples"
+        yield summed(job, [contest(model, twin, LAST_STAGE, x, float(data.scale))])
     if failed:
         sys.exit("The tests that are marked cuda failed.")

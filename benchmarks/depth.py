@@ -1,82 +1,71 @@
 """sid over six layers and over ten checkpoints: how soon kq reaches the entropy of 128 passes of Adam at each."""
 
-import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 import kq
+from benchmarks import twins
 from benchmarks.harness import RESNET18, Row, pets, timed
 from benchmarks.schedules import adam, scorer
-from benchmarks.sid import KQ_PASSES, blocks
+from benchmarks.sid import KQ_PASSES
+from models import garments
 
 RATES, DRAWS, PASSES = (0.03, 0.1), 2, 128
-CHECKPOINTS, SCENES = 10, 8
+PICTURES = [20, 45, 70, 95, 115, 135, 160, 185]  # positions in the pets
+CHECKPOINTS, SCENES = 10, 64
 
 
-def contest(
-    model: kq.Model, layer: str, x: np.ndarray, scale: float, baseline: Callable[[float], np.ndarray]
-) -> tuple[float, float, bool]:
-    """kq's time, Adam's time at the better of its rates for this very layer, and whether kq reached its entropy."""
-    score = scorer(model, layer, x, scale)
-    target, theirs = max((score(levels), spent) for spent, levels in (timed(lambda r=r: baseline(r)) for r in RATES))
-    for passes in KQ_PASSES[1::2]:
+class Contest(NamedTuple):
+    cold: float  # kq's time with compiling
+    warm: float
+    adam: float  # at the better of its rates for this very layer
+    passes: int  # kq's, and 0 where it did not reach Adam's entropy
+
+
+def contest(model: kq.Model, twin: twins.Twin, layer: str, x: np.ndarray, scale: float) -> Contest:
+    def baseline(rate: float) -> np.ndarray:
+        parts = np.split(x, range(size := twin.batch // DRAWS, len(x), size))
+        return np.concatenate([next(adam(twin.up_to(layer), part, scale, rate, DRAWS, [PASSES])) for part in parts])
+
+    def solve(model: kq.Model, passes: int) -> tuple[float, kq.Report]:
         options = {"scale": scale, "passes": passes, "tolerance": 0.01}
-        cold = model.on(model.device)  # compiling counts
-        ours, report = timed(lambda: kq.measure(cold, x, {"sid": options}, layers=layer))  # noqa: B023
-        if score(np.log(report.array("sid", "sigma") / scale)) >= target:
-            return ours, theirs, True
-    return ours, theirs, False
+        return timed(lambda: kq.measure(model, x, {"sid": options}, layers=layer))
+
+    score = scorer(model, layer, x, scale)
+    tries = [timed(lambda rate=rate: baseline(rate)) for rate in RATES]
+    target, theirs = max(score(levels) for _, levels in tries), min(seconds for seconds, _ in tries)
+    for passes in KQ_PASSES[2:]:
+        if reached := score(np.log(solve(model, passes)[1].array("sid", "sigma") / scale)) >= target:
+            break
+    fresh = model.on(model.device)
+    return Contest(solve(fresh, passes)[0], solve(fresh, passes)[0], theirs, passes * reached)
 
 
-def summed(job: str, contests: list[tuple[float, float, bool]]) -> Row:
-    ours, theirs, reached = zip(*contests, strict=True)
-    each = ", ".join(
-        f"{b / a:.1f}{'' if done else ' (not reached)'}" for a, b, done in zip(ours, theirs, reached, strict=True)
-    )
-    return Row(job, sum(ours), sum(theirs), f"Adam, {PASSES} passes", 5, f"one by one: {each}")
+def summed(job: str, contests: list[Contest]) -> Row:
+    cold, warm, theirs, _ = np.sum(contests, axis=0)
+    each = ", ".join(f"{one.adam / one.cold:.1f} ({one.passes or 'not reached'})" for one in contests)
+    note = f"{theirs / warm:.2f} without compiling; one by one, with kq's passes: {each}"
+    return Row(job, cold, theirs, f"Adam, {PASSES} passes", 5, note)
 
 
 def six_layers() -> Row:
     model = kq.load(RESNET18)
-    data = pets().prepare(model.signature)
-    scale, x = float(data.scale), data.batch([20, 160]).main
-    contests = [
-        contest(
-            model,
-            layer,
-            x,
-            scale,
-            lambda r, f=features: np.array([next(adam(f, one, scale, r, DRAWS, [PASSES])) for one in x[:, None]]),
-        )
-        for layer, features in zip(model.select(), blocks(x), strict=True)
-    ]
-    return summed("`sid`, ResNet-18's six layers, 2 pictures", contests)
+    data, twin = pets().prepare(model.signature), twins.resnet18(model)
+    contests = [contest(model, twin, layer, data.batch(PICTURES).main, float(data.scale)) for layer in model.select()]
+    return summed(f"`sid`, ResNet-18's six layers, {len(PICTURES)} pictures", contests)
 
 
 def ten_checkpoints() -> Row:
-    sys.path.append(str(Path(__file__).parents[1] / "models"))
-    import garments
-
     net, template = garments.network(0), kq.load(kq.demo.MODEL)
-    data = kq.demo.data(SCENES).prepare(template.signature)
-    scale, x, contests = float(data.scale), data.batch(range(SCENES)).main, []
-    for _ in garments.train(
-        net, garments.read_garments(garments.FASHION_MNIST, "train").take(np.arange(3000)), CHECKPOINTS, 0
-    ):
+    data, contests = kq.demo.data(SCENES).prepare(template.signature), []
+    training = garments.read_garments(garments.FASHION_MNIST, "train").take(np.arange(3000))
+    for _ in garments.train(net, training, CHECKPOINTS, 0):
         state = net.state_dict()
         model = template.with_weights({name: state[name].numpy() for name in template.weights if name in state})
-
-        def features(pictures: torch.Tensor) -> torch.Tensor:
-            return net[:3](pictures.contiguous(memory_format=torch.channels_last))
-
-        net.requires_grad_(False)
-        contests.append(
-            contest(model, "block2", x, scale, lambda r: next(adam(features, x, scale, r, DRAWS, [PASSES])))
-        )
-        net.requires_grad_(True)
+        contests.append(contest(model, twins.demo(model), "block2", data.batch(range(SCENES)).main, float(data.scale)))
     return summed(f"`sid`, ten checkpoints of the demo's network, {SCENES} scenes", contests)
 
 

@@ -19,8 +19,10 @@ Features = Callable[[torch.Tensor], torch.Tensor]
 class Baseline:
     """The distortion of each of some pictures, as a function of sigma / scale."""
 
+    layout = torch.channels_last
+
     def __init__(self, features: Features, x: np.ndarray, scale: float) -> None:
-        self.features, self.x, self.scale = features, torch.from_numpy(x), scale
+        self.features, self.x, self.scale = features, torch.as_tensor(x), scale
         self.start = torch.full((len(x), 1, GRID, GRID), NOISE)
         with torch.no_grad():
             self.clean = features(self.x)
@@ -29,7 +31,8 @@ class Baseline:
     def distortion(self, sigma: torch.Tensor, draws: int) -> torch.Tensor:
         spread = torch.nn.functional.interpolate(self.scale * sigma, self.x.shape[2:])
         noisy = self.x + spread * torch.randn(draws, *self.x.shape)
-        change = self.features(noisy.flatten(0, 1)).unflatten(0, (draws, -1)) - self.clean
+        noisy = noisy.flatten(0, 1).contiguous(memory_format=self.layout)
+        change = self.features(noisy).unflatten(0, (draws, -1)) - self.clean
         return change.square().sum([0, *range(2, change.ndim)]) / draws
 
 
@@ -47,7 +50,7 @@ def adam(
         optimiser.step()
         level.data.clamp_(max=0)
         if step * draws in marks:
-            yield level.detach().numpy().copy()
+            yield level.numpy(force=True).copy()
 
 
 def authors(features: Features, x: np.ndarray, scale: float) -> np.ndarray:
@@ -67,11 +70,11 @@ def scorer(model: kq.Model, layer: str, x: np.ndarray, scale: float) -> Callable
     """Gives the mean of ln(sigma / (0.1 scale)) over the pictures, once each spends exactly its budget."""
     units = kq.Units.of(x.shape[1:], model.signature.inputs[0].axes[1:], GRID)
     step = model.distortion(x, layer, units.index, draws=SCORING_DRAWS)
-    noise = np.random.default_rng(1).standard_normal((len(x), SCORING_DRAWS, *x.shape[1:]), np.float32)
+    keys = np.random.default_rng(1).integers(2**40, size=(len(x), SCORING_DRAWS))
 
     def log_distortion(levels: np.ndarray) -> np.ndarray:
         sigma = np.repeat(scale * np.exp(np.minimum(levels, 0))[:, None], SCORING_DRAWS, axis=1)
-        return np.log(step.forward(noise, sigma).mean(axis=1, keepdims=True))
+        return np.log(step.forward(keys, sigma).mean(axis=1, keepdims=True))
 
     budget = log_distortion(np.full((len(x), GRID**2), math.log(NOISE))) + math.log(ALPHA)
 

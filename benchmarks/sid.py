@@ -2,38 +2,18 @@
 
 import itertools
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import torch
-from transformers import ResNetForImageClassification
 
 import kq
-from benchmarks.harness import LAST_STAGE, RESNET18, Row, pets, race, timed
-from benchmarks.schedules import Baseline, Features, adam, authors, scorer
+from benchmarks import twins
+from benchmarks.harness import LAST_STAGE, RESNET18, Row, pets, timed
+from benchmarks.schedules import adam, authors, scorer
 
 TUNING, REPORTED = [110, 180], [0, 50, 80, 140]  # positions in the pets
 ADAM_PASSES = (64, 128, 256)
 KQ_PASSES = (6, 8, 12, 16, 20, 24, 32, 40, 48, 56, 64, 80, 96, 128, 192)
-
-
-def blocks(x: np.ndarray) -> list[Features]:
-    """ResNet-18 up to each of kq's six default layers, in PyTorch's faster memory layout."""
-    net = ResNetForImageClassification.from_pretrained(RESNET18[3:]).eval().requires_grad_(False)
-    parts = [net.resnet.embedder, *net.resnet.encoder.stages, torch.nn.Sequential(net.resnet.pooler, net.classifier)]
-
-    def features(layout: torch.memory_format, count: int, pictures: torch.Tensor) -> torch.Tensor:
-        return torch.nn.Sequential(*parts[:count])(pictures.contiguous(memory_format=layout))
-
-    def one_step(layout: torch.memory_format) -> None:
-        net.to(memory_format=layout)
-        problem = Baseline(partial(features, layout, 5), x[:1], 1.0)
-        problem.distortion(problem.start.requires_grad_(), 8).backward()
-
-    layouts = [torch.contiguous_format, torch.channels_last]
-    layout = layouts[np.argmin(race(*(partial(one_step, layout) for layout in layouts), rounds=2))]
-    net.to(memory_format=layout)
-    return [partial(features, layout, count) for count in range(1, 7)]
 
 
 def run() -> Iterator[Row]:
@@ -41,20 +21,18 @@ def run() -> Iterator[Row]:
     model = kq.load(RESNET18)
     data = pets().prepare(model.signature)
     scale, tuning, x = float(data.scale), data.batch(TUNING).main, data.batch(REPORTED).main
-    features = blocks(x)[4]
+    features = twins.resnet18(model).up_to(LAST_STAGE)
 
     score = scorer(model, LAST_STAGE, tuning, scale)
     rate, draws = max(
         itertools.product((0.05, 0.1, 0.2), (2, 8)),
-        key=lambda setting: score(
-            np.array([next(adam(features, one, scale, *setting, [128])) for one in tuning[:, None]])
-        ),
+        key=lambda setting: score(next(adam(features, tuning, scale, *setting, [128]))),
     )
 
     score, targets, seconds = scorer(model, LAST_STAGE, x, scale), [], 0.0
-    runs = [adam(features, one, scale, rate, draws, ADAM_PASSES) for one in x[:, None]]
+    steps = adam(features, x, scale, rate, draws, ADAM_PASSES)
     for passes in ADAM_PASSES:
-        spent, levels = timed(lambda: np.array([next(one) for one in runs]))
+        spent, levels = timed(lambda: next(steps))
         seconds += spent
         targets.append((f"Adam at rate {rate}, {draws} draws, {passes} passes", seconds, score(levels), 3))
     seconds, levels = timed(lambda: np.array([authors(features, one, scale) for one in x[:, None]]))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 import kq
-from benchmarks.harness import RESNET18, THREADS
+from benchmarks.harness import THREADS
 from models import garments
 
 
@@ -51,9 +51,8 @@ class Twin:
 def resnet18(model: kq.Model) -> Twin:
     from transformers import ResNetConfig, ResNetForImageClassification
 
-    config = ResNetConfig.from_pretrained(RESNET18.removeprefix("hf:"))
-    config.num_labels = model.signature.n_classes
-    net = ResNetForImageClassification(config)
+    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": model.signature.n_classes}
+    net = ResNetForImageClassification(ResNetConfig(layer_type="basic", **sizes))
     blocks = [net.resnet.embedder, *net.resnet.encoder.stages, nn.Sequential(net.resnet.pooler, net.classifier)]
     return Twin(model, net, blocks, batch=8, fold=True)
 
