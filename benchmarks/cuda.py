@@ -17,7 +17,7 @@ from benchmarks.harness import LAST_STAGE, RESNET18, THREADS, Row, pets, race, t
 from benchmarks.schedules import GRID, Baseline
 from kq.runtime import driver
 
-PICTURES, SCENES = 64, 1000
+PICTURES, SCENES = 64, 256
 
 
 def with_and_without_capture(model: kq.Model) -> dict[str, kq.Model]:
@@ -58,8 +58,10 @@ def run() -> Iterator[Row]:
     if not driver.gpus():
         print("Skipped: there is no NVIDIA GPU.", file=sys.stderr)
         return
-    tests = Path(__file__).parents[1] / "tests/test_cuda.py"
-    failed = subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "cuda", tests], stdout=sys.stderr)
+    tests = Path(__file__).parents[1] / "tests"
+    failed = subprocess.call(
+        [sys.executable, "-m", "pytest", "-q", "-m", "cuda", tests, "--ignore", tests / "convert"], stdout=sys.stderr
+    )
     yield from against_the_cpu(kq.load(kq.demo.MODEL, device="cuda"), kq.demo.data(SCENES), "block2")
     model = kq.load(RESNET18, device="cuda")
     yield from against_the_cpu(model, pets(PICTURES), LAST_STAGE)

@@ -79,10 +79,15 @@ def scorer(model: kq.Model, layer: str, x: np.ndarray, scale: float) -> Callable
     budget = log_distortion(np.full((len(x), GRID**2), math.log(NOISE))) + math.log(ALPHA)
 
     def score(levels: np.ndarray) -> float:
-        levels = np.reshape(levels, (len(x), -1))
+        """By the secant method. One step is not enough, as shallow layers' scores differ in the fourth place."""
+        levels, slope = np.reshape(levels, (len(x), -1)), np.full((len(x), 1), 1.5)
         miss = budget - log_distortion(levels)
-        probe = np.copysign(np.maximum(np.abs(miss) / 1.3, 0.05), miss)
-        slope = (log_distortion(levels + probe) - (budget - miss)) / probe
+        for _ in range(6):
+            if np.abs(miss).max() < 5e-4:
+                break
+            levels, before = levels + (shift := miss / slope), miss
+            miss = budget - log_distortion(levels)
+            np.divide(before - miss, shift, out=slope, where=np.abs(shift) > 1e-4)
         return float(np.minimum(levels + miss / slope, 0).mean() - math.log(NOISE))
 
     return score

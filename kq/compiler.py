@@ -14,6 +14,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 
 from kq.autodiff.decompose import lowerings
+from kq.autodiff.fusions import NOT_ON_CUDA
 from kq.autodiff.reverse import Rule
 from kq.errors import Error
 from kq.graph.build import Tensor
@@ -166,6 +167,7 @@ class Request:
         self, layers: Sequence[Layer], taps: Mapping[str, Tap] | None = None, *, gradient: bool = False
     ) -> Tracer:
         table = lowerings(self.compiler.rules) if gradient else LOWERINGS
+        table = table if self.for_cpu else {**table, **NOT_ON_CUDA}
         wanted = [layer.tensor for layer in layers]
         tracer = self.compiler.network.trace(self.rows, self.shapes, wanted, lowerings=table, taps=taps)
         tracer.op.for_cpu = self.for_cpu

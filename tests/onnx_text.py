@@ -5,6 +5,7 @@ import onnx
 import onnxruntime as ort
 
 from kq.autodiff.decompose import lowerings
+from kq.autodiff.fusions import NOT_ON_CUDA
 from kq.autodiff.reverse import backward
 from kq.autodiff.rules import RULES
 from kq.graph.build import Builder
@@ -13,7 +14,7 @@ from kq.graph.lower import LOWERINGS
 from kq.graph.trace import Tracer
 from kq.runtime import Device, Session
 
-DEVICE = Device.choose()  # where there is a GPU, every rule is checked on it
+DEVICE = Device.choose()  # a GPU only under `pytest -m cuda`
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -41,7 +42,8 @@ def trace(model, x, *, gradient=False):
     op = Builder(loaded.opset_imports)
     op.for_cpu = DEVICE.gpu is None
     source = op.input("x", x.shape, x.dtype)
-    return source, Tracer(op, lowerings(RULES) if gradient else LOWERINGS).run(loaded.graph, [source])[0]
+    table = {**(lowerings(RULES) if gradient else LOWERINGS), **({} if op.for_cpu else NOT_ON_CUDA)}
+    return source, Tracer(op, table).run(loaded.graph, [source])[0]
 
 
 def evaluate(tensors, x):

@@ -5,11 +5,12 @@ import logging
 
 import numpy as np
 import pytest
+from onnx_text import normal, parse
 
 import kq
 from kq.runtime import CUDA, driver, session
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not driver.gpus(), reason="there is no NVIDIA GPU")]
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not driver.gpus(), reason="needs an NVIDIA GPU and -m cuda")]
 LAYERS = ["stem", "block3"]
 
 
@@ -55,14 +56,33 @@ def test_sentences_agree_with_the_cpu(gpu):
     assert got.value("sid", "entropy") == pytest.approx(wanted.value("sid", "entropy"), abs=0.02)
 
 
+def test_a_model_that_was_optimised_for_the_cpu_runs(gpu):
+    text = """(float[N, 1, 4, 4] x) => (y) {
+        y = com.microsoft.FusedConv <activation = "Clip", activation_params = [0.0, 2.0]> (x, w)
+    }"""
+    x = normal(3, 1, 4, 4)
+    model = kq.load(parse(text, w=np.full((1, 1, 1, 1), 3, np.float32))).on(gpu.device)
+    assert_close(model.predict(x), np.clip(3 * x, 0, 2))
+
+
+@pytest.mark.parametrize("metric", ["success_rate", "gmi", "net2vec", "ru", "knowledge_points"])
+def test_the_other_measures_agree_with_the_cpu(cpu, gpu, metric):
+    got, wanted = (kq.measure(model, kq.demo.data(60), metric, layers=["stem", "block1"]) for model in (gpu, cpu))
+    np.testing.assert_allclose(got.table.value, wanted.table.value, rtol=0.02, atol=0.02)
+
+
 def test_the_gpu_is_the_default():
     assert kq.load(kq.demo.MODEL).device.provider == CUDA
 
 
 def test_rows_are_halved_when_the_gpus_memory_really_runs_out(cpu, gpu, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "kq")
-    monkeypatch.setitem(session.CUDA_OPTIONS, "gpu_mem_limit", 48 * 2**20)
-    got, wanted = (kq.measure(model, kq.demo.data(128), "sid", layers="stem") for model in (gpu, cpu))
+    for megabytes in (32, 24, 16, 12, 8):  # how much a run takes depends on cuDNN
+        monkeypatch.setitem(session.CUDA_OPTIONS, "gpu_mem_limit", megabytes * 2**20)
+        got = kq.measure(gpu.on(gpu.device), kq.demo.data(128), "sid", layers="stem")
+        if "The memory ran out" in caplog.text:
+            break
+    wanted = kq.measure(cpu, kq.demo.data(128), "sid", layers="stem")
     assert "The memory ran out" in caplog.text
     np.testing.assert_allclose(got.array("sid", "entropy"), wanted.array("sid", "entropy"), atol=0.02)
 

@@ -6,6 +6,8 @@ from kq import noise
 from kq.graph.build import Builder
 from kq.runtime import Device, Session
 
+pytestmark = pytest.mark.cuda
+
 SEQUENCE, IMAGE = ("batch", "token", "channel"), ("batch", "channel", "spatial", "spatial")
 
 

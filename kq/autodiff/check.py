@@ -57,7 +57,13 @@ def check_rule(
         check_graph(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION), arrays, varied, rules)
 
 
-def check_graph(model: onnx.ModelProto, inputs: Feeds, wrt: Sequence[str], rules: Mapping[str, Rule] = RULES) -> None:
+def check_graph(
+    model: onnx.ModelProto,
+    inputs: Feeds,
+    wrt: Sequence[str],
+    rules: Mapping[str, Rule] = RULES,
+    device: Device = Device(),
+) -> None:
     """The same for all the float outputs of a model. Each input of `wrt` varies in turn, with the rest constant."""
     if not wrt:
         raise Error("There is no gradient to check. Give at least one input that holds floats.")
@@ -76,7 +82,7 @@ def check_graph(model: onnx.ModelProto, inputs: Feeds, wrt: Sequence[str], rules
     cotangent = random.normal(size=centre.shape) * np.isfinite(np.concatenate([np.ravel(clean[i]) for i in floats]))
     rounding = np.finfo(np.float32).eps * (np.linalg.norm(centre) + 1e-3)
     for name in wrt:
-        gradient = _gradient(model, inputs, name, floats, cotangent, rules)
+        gradient = _gradient(model, inputs, name, floats, cotangent, rules, device)
         for direction in random.normal(size=(DIRECTIONS, *gradient.shape)):
             step = STEP[precision]
             slopes = (values(name, step * direction) - values(name, -step * direction)) / (2 * step)
@@ -96,9 +102,11 @@ def _gradient(
     outputs: list[int],
     cotangent: np.ndarray,
     rules: Mapping[str, Rule],
+    device: Device,
 ) -> np.ndarray:
     loaded = read(model)
     op = Builder(loaded.opset_imports)
+    op.for_cpu = device.gpu is None
     x = op.input("x", inputs[name].shape)
     given = [x if value.name == name else op.constant(inputs[str(value.name)]) for value in loaded.graph.inputs]
     ys: list[Tensor] = Tracer(op, lowerings(rules)).run(loaded.graph, given)
@@ -107,7 +115,7 @@ def _gradient(
         gradient = backward(joined, op.input("g", joined.shape), [x], rules)
     except NoGradient as error:
         raise AssertionError(f"{model.graph.name} has no gradient by {name}. {error}") from error
-    return Session(op.program(gradient), Device()).run({"x": inputs[name], "g": cotangent.astype(np.float32)})[0]
+    return Session(op.program(gradient), device).run({"x": inputs[name], "g": cotangent.astype(np.float32)})[0]
 
 
 def _evaluator(model: onnx.ModelProto, inputs: Feeds) -> tuple[Function, str]:

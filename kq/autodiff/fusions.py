@@ -63,6 +63,10 @@ def fused_conv(
     return getattr(op, activation)(y, **dict(zip(("alpha", "beta"), activation_params, strict=False)))
 
 
+# CUDA lacks the one, and fails on most activations of the other.
+NOT_ON_CUDA = {name: FUSIONS[name] for name in ("com.microsoft.FusedGemm", "com.microsoft.FusedConv")}
+
+
 @fusion("SkipLayerNormalization")
 def skip_layer_normalisation(
     op: Builder,

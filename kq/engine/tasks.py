@@ -17,6 +17,7 @@ from kq.model import Model
 from kq.result import PerSample
 
 Attempt = tuple[Any, Exception | None]
+LIGHT_WEIGHTS = 10**6
 
 
 @dataclass(eq=False)
@@ -173,12 +174,20 @@ def _batch_tasks(job: Job, parts: list[Part]) -> list[Task]:
         for (group, _), indices in waiting.items():
             if group:
                 size = job.model.batch_size(job.data.batch(indices[:1]).inputs)
-                if any(part.request.solver for part in group):
-                    # A solve runs two rows a sample, many times over, and a batch lasts as long as its slowest sample.
-                    size = max(1, min(size // 2, max(4, size // 4)))
+                size = _solves_a_task(job, size) if any(part.request.solver for part in group) else size
                 tasks += [Task(list(group), batch) for batch in job.data.groups(size, indices)]
     scouts = {_kind(task): task for task in reversed(tasks)}
     return list(dict.fromkeys([*reversed(scouts.values()), *tasks]))
+
+
+def _solves_a_task(job: Job, rows: int) -> int:
+    """A solve runs two rows a sample, many times over, so its tasks are small.
+
+    But on a light network the solver's own arithmetic shows, and more samples must share it.
+    """
+    size = max(1, min(rows // 2, max(4, rows // 4)))
+    is_light = sum(weight.size for weight in job.model.weights.values()) < LIGHT_WEIGHTS
+    return max(size, min(rows, 16, len(job.data) // 4)) if is_light else size
 
 
 def _attempt(function: Callable[[], Any]) -> Attempt:

@@ -55,6 +55,7 @@ class Chains:
     def __init__(self, units: Units, present: np.ndarray, start: np.ndarray, cap: float) -> None:
         self.units, self.cap = units, cap
         self.present = present[:, None]
+        self._evenly = self.present / self.present.sum(axis=2, keepdims=True)
         self.levels = np.repeat(start[:, None], CHAINS, axis=1)
         self.average = self.levels.copy()
         self.exponent = np.full((len(start), 1, 1), 2.0)
@@ -65,21 +66,20 @@ class Chains:
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Over the chains, and the units that are present."""
-        return np.mean(values, axis=(1, 2), keepdims=True, where=np.broadcast_to(self.present, values.shape))
+        return np.vecdot(values, self._evenly, keepdims=True).sum(axis=1, keepdims=True) / values.shape[1]
 
     def hint(self, t: int, steepness: np.ndarray, free: np.ndarray) -> np.ndarray:
         """ln of each share's variance, about its mean. The squared gradient gives it with next to no noise.
 
         A share that varies much is mostly a large one too, so this also tells roughly which way a unit must go.
         """
-        with np.errstate(invalid="ignore", divide="ignore"):
-            steepness = steepness / self.units.weights
-            relative = (steepness / steepness.mean(axis=2, keepdims=True)).mean(axis=1, keepdims=True)
+        steepness = steepness / self.units.weights
+        relative = (steepness / steepness.mean(axis=2, keepdims=True)).mean(axis=1, keepdims=True)
         known = np.isfinite(relative)
         earlier = self.steepness if t > 1 else relative
         self.steepness = np.where(known, earlier + (relative - earlier) * 3 / (t + 2), self.steepness)
         hint = np.log(earlier + 1e-3) + 2 * np.minimum(self.levels, self.cap)
-        return np.where(known & free, hint - np.mean(hint, axis=2, keepdims=True, where=free), 0)
+        return np.where(known & free, hint - np.vecdot(hint, free, keepdims=True) / free.sum(axis=2, keepdims=True), 0)
 
     def advance(self, t: int, spent: np.ndarray, shares: np.ndarray, steepness: np.ndarray) -> None:
         """Step t, given the distortion and the shares as fractions of the budget."""

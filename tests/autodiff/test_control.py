@@ -7,6 +7,8 @@ from kq.autodiff.reverse import NoGradient, backward
 from kq.autodiff.rules import RULES
 from kq.graph import control
 
+pytestmark = pytest.mark.cuda
+
 X, W = normal(2, 5, 3), normal(3, 3, scale=0.5)
 CONSTANTS = {"w": W, "zero": 0, "one": 1, "yes": True, "second": [1], "limit": np.float32(40)}
 

@@ -8,6 +8,8 @@ from kq.autodiff.decompose import lowerings
 from kq.autodiff.reverse import Rule
 from kq.graph.lower import LOWERINGS
 
+pytestmark = pytest.mark.cuda
+
 X = normal(2, 3, 8)
 CONSTANTS = {
     "w": normal(8, 8, scale=0.4),

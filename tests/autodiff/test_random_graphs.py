@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
-from onnx_text import normal
+from onnx_text import DEVICE, normal
 
 from kq.autodiff.check import check_graph
 from kq.graph.build import Builder
+
+pytestmark = pytest.mark.cuda
 
 
 def weight(op, *shape):
@@ -97,4 +99,6 @@ def check_random_graph(among_them, random):
         tensors.append(STEPS[name](op, tensors[-1], random.choice(tensors), int(random.integers(4))))
     weights = {w.name: normal(*w.shape, seed=1, scale=0.5) for w in op.weights.values()}
     model = op.program([tensors[-1], random.choice(tensors)]).proto
-    check_graph(model, {"x": normal(*shape)} | weights, ["x", *random.permutation(list(weights)).tolist()[:1]])
+    check_graph(
+        model, {"x": normal(*shape)} | weights, ["x", *random.permutation(list(weights)).tolist()[:1]], device=DEVICE
+    )

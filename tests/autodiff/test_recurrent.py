@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from onnx_text import check, normal, operators, parse, reference, trace
 
+pytestmark = pytest.mark.cuda
+
 STEPS, BATCH, WIDTH, HIDDEN = 5, 3, 4, 2
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 X = normal(STEPS, BATCH, WIDTH)
