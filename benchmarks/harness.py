@@ -78,8 +78,9 @@ def race(*functions: Callable[[], object], rounds: int = 5) -> list[float]:
     """Each function's median time after a warm-up. They take turns, so that a drifting machine favours none."""
 
     def turn(function: Callable[[], object]) -> float:
-        time.sleep(0.05)  # PyTorch's idle threads spin for a while, and would take a core from whoever is next
-        return timed(function)[0]
+        """A short call is timed on its repeat, when its own threads are awake and its rival's have stopped spinning."""
+        seconds = timed(function)[0]
+        return timed(function)[0] if seconds < 1 else seconds
 
     times = [[turn(function) for function in functions] for _ in range(rounds + 1)][1:]
     return [statistics.median(column) for column in zip(*times, strict=True)]

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,7 @@ def run(jobs: Iterable[Job], out: Path | None = None, executor: Any = None, stud
         metrics={metric.name: MetricInfo.of(metric, results.options(metric.name)) for metric in metrics},
         models=results.models,
         ids=first.data.ids,
-        previews=(_preview(first, i) for i in range(min(PREVIEWS, len(first.data)))),
+        previews=first.model.device.map(partial(_preview, first), range(min(PREVIEWS, len(first.data)))),
         provenance=provenance,
         notes=dict.fromkeys(notes),
         pictures=results.pictures,
@@ -177,6 +178,7 @@ def _model_info(job: Job) -> ModelInfo:
 
 
 def _preview(job: Job, i: int) -> Preview:
-    data, batch = job.data, job.data.batch([i])
-    mask = None if batch.masks is None else batch.masks[0]
-    return Preview(i, data.picture(i), mask, data.words(i), data.label_name(i))
+    data = job.data
+    masks = data.batch([i]).masks if "masks" in data.has else None
+    mask = None if masks is None else masks[0]
+    return Preview(i, data.picture(i), mask, data.words(i), data.label_name(i)).shrunk()

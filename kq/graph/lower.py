@@ -1,7 +1,7 @@
 """Operators that disappear from every graph: once its shapes are known, or because onnxruntime lacks them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,20 @@ def pad(
     widths = np.zeros((2, x.ndim), np.int64)
     widths[:, axes.value] = pads.value.reshape(2, -1)
     return op.Pad(x, widths.ravel(), value, **attributes)
+
+
+@lowering("Conv")
+def conv(op: Builder, x: Tensor, *parameters: Tensor | None, pads: Sequence[int] = (), **attributes: Any) -> Tensor:
+    """Take in a Pad of zeros. Its own gradient would be a copy, and would leave the CPU's blocked layout."""
+    padding = x.made_by("Pad")
+    if not padding or padding.attributes.get("mode", "constant") != "constant" or any(padding.inputs[3:]):
+        raise NotImplementedError
+    inner, widths, *fill = padding.reads
+    widths = widths.value.reshape(2, -1)
+    is_explicit = attributes.pop("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    if not is_explicit or any(y.value.any() for y in fill) or widths[:, :2].any() or (widths < 0).any():
+        raise NotImplementedError
+    return op.Conv(inner, *parameters, pads=(widths[:, 2:].ravel() + (pads or 0)).tolist(), **attributes)
 
 
 @lowering("Log1p")

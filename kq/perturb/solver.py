@@ -18,7 +18,7 @@ CHAINS = 2
 NEWTON_GAIN = 0.5  # a linear layer's share grows as sigma squared, so this gain solves it in one step
 COARSE_BOOST = 4.7  # blurring among neighbours averages noise away, so a map's broad shape can move this much faster
 COARSE_GAIN = 0.35  # but no faster than this, as neighbours act together and would overshoot
-LONGEST_STEP, LONGEST_SHIFT = 0.3, 0.5  # of one unit against the others, and of all together
+LONGEST_STEP, LONGEST_ON_A_GRID = 0.5, 0.3  # cells act together, and tokens have further to go
 HINT_GAIN = 0.15  # at the first step. It fades faster than the other gains, so the optimum stays where it is
 OVERSHOOT = 0.3  # a level may pass the cap by this much, so that noise does not keep pulling it off
 AVERAGING = 3.3  # step t enters the running average with this weight, over t
@@ -99,11 +99,12 @@ class Chains:
         if self.units.is_grid:
             step += np.maximum(np.minimum(COARSE_GAIN, COARSE_BOOST * allowed) - usual, 0) * self.units.smooth(deficit)
             step -= HINT_GAIN * t**-1.2 * (usual < NEWTON_GAIN) * hint  # precise shares need no hint
+            step = step.clip(-LONGEST_ON_A_GRID, LONGEST_ON_A_GRID)
         # The logarithm finds the budget fast, but it would settle where the mean of ln D is right, and not that of D.
         unspent = -np.log(spent) if t < 3 else 1 - spent
         shift = unspent * min(1, 1 / np.sqrt(t)) / np.maximum(self.exponent, 1.5)
         step = step.clip(-LONGEST_STEP, LONGEST_STEP)
-        self.levels += step + shift.clip(-LONGEST_SHIFT, LONGEST_SHIFT)
+        self.levels += step + shift.clip(-LONGEST_STEP, LONGEST_STEP)
         np.minimum(self.levels, self.cap + OVERSHOOT, out=self.levels)
 
         rate = min(1, AVERAGING / t)

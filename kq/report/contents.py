@@ -53,6 +53,18 @@ class Preview:
     words: list[str] | None = None
     label: str = ""
 
+    def shrunk(self) -> "Preview":
+        """At the size that a report keeps."""
+        picture, mask = self.picture, self.mask
+        if picture is None or max(picture.shape[:2]) <= PICTURE_SIDE:
+            return self
+        image = Image.fromarray(picture)
+        image.thumbnail((PICTURE_SIDE, PICTURE_SIDE), Image.Resampling.LANCZOS)
+        if mask is not None and mask.shape == picture.shape[:2]:
+            small = Image.fromarray(mask.astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
+            mask = np.asarray(small).astype(np.int8)
+        return replace(self, picture=np.asarray(image), mask=mask)
+
 
 class Contents:
     """The parts of a report, in the form that they keep through saving and opening."""
@@ -75,7 +87,7 @@ class Contents:
         self.metrics = dict(metrics)
         self.models = dict(models)
         self.ids = [str(name) for name in ids]
-        self.previews = [_shrunk(preview) for preview in previews]
+        self.previews = [preview.shrunk() for preview in previews]
         self.provenance = dict(provenance)
         self.notes = list(notes)
         self.pictures = dict(pictures or {})
@@ -107,15 +119,3 @@ class Contents:
 def _typed(table: pd.DataFrame) -> pd.DataFrame:
     types = dict.fromkeys(COLUMNS, "float64") | dict.fromkeys(TEXT_COLUMNS, "str") | {"n": "int64"}
     return table[COLUMNS].fillna(dict.fromkeys(TEXT_COLUMNS, "")).astype(types).reset_index(drop=True)
-
-
-def _shrunk(preview: Preview) -> Preview:
-    picture, mask = preview.picture, preview.mask
-    if picture is None or max(picture.shape[:2]) <= PICTURE_SIDE:
-        return preview
-    image = Image.fromarray(picture)
-    image.thumbnail((PICTURE_SIDE, PICTURE_SIDE), Image.Resampling.LANCZOS)
-    if mask is not None and mask.shape == picture.shape[:2]:
-        small = Image.fromarray(mask.astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
-        mask = np.asarray(small).astype(np.int8)
-    return replace(preview, picture=np.asarray(image), mask=mask)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_text import evaluate, normal, operators, parse, trace
+from onnx_text import check, evaluate, normal, operators, parse, trace
 
 import kq
 from kq.autodiff import winograd
@@ -225,3 +225,22 @@ def test_a_slice_between_transposes():
     }"""
     gradient = kq.load(parse(text)).gradient(np.ones((4, 2, 3)), np.ones((4, 2, 2)))
     np.testing.assert_array_equal(gradient, np.broadcast_to([1, 1, 0], (4, 2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("pad", "widths", "window", "merges"),
+    [
+        ("Pad(x, p)", [0, 0, 0, 1, 0, 0, 2, 1], "strides = [2, 2], pads = [1, 0, 0, 1]", True),
+        ("Pad(x, p, zero)", [0, 0, 1, 1, 0, 0, 1, 1], 'auto_pad = "VALID"', True),
+        ("Pad(x, p, one)", [0, 0, 1, 1, 0, 0, 1, 1], "group = 1", False),
+        ('Pad <mode = "edge"> (x, p)', [0, 0, 1, 1, 0, 0, 1, 1], "group = 1", False),
+        ("Pad(x, p)", [0, 0, -1, 1, 0, 0, 1, 1], "group = 1", False),
+        ("Pad(x, p)", [0, 0, 1, 1, 0, 0, 1, 1], 'auto_pad = "SAME_UPPER"', False),
+    ],
+)
+def test_a_convolution_takes_in_a_pad_of_zeros_only(pad, widths, window, merges):
+    text = f"(float[N, 2, 6, 7] x) => (y) {{ a = {pad} y = Conv <{window}> (a, w) }}"
+    model = parse(text, p=widths, w=normal(3, 2, 3, 3), zero=np.float32(0), one=np.float32(1))
+    x = normal(2, 2, 6, 7)
+    assert ("Pad" not in operators(trace(model, x)[1])) == merges
+    check(model, x)
