@@ -83,8 +83,8 @@ def conv(op: Builder, x: Tensor, *parameters: Tensor | None, pads: Sequence[int]
     padding = x.made_by("Pad")
     if not padding or padding.attributes.get("mode", "constant") != "constant" or any(padding.inputs[3:]):
         raise NotImplementedError
-    inner, widths, *fill = padding.reads
-    widths = widths.value.reshape(2, -1)
+    inner, given, *fill = padding.reads
+    widths = given.value.reshape(2, -1)
     is_explicit = attributes.pop("auto_pad", "NOTSET") in ("NOTSET", "VALID")
     if not is_explicit or any(y.value.any() for y in fill) or widths[:, :2].any() or (widths < 0).any():
         raise NotImplementedError

@@ -66,7 +66,7 @@ class Chains:
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Over the chains, and the units that are present."""
-        return np.vecdot(values, self._evenly, keepdims=True).sum(axis=1, keepdims=True) / values.shape[1]
+        return np.vecdot(values, self._evenly).sum(axis=1)[:, None, None] / values.shape[1]
 
     def hint(self, t: int, steepness: np.ndarray, free: np.ndarray) -> np.ndarray:
         """ln of each share's variance, about its mean. The squared gradient gives it with next to no noise.
@@ -79,7 +79,7 @@ class Chains:
         earlier = self.steepness if t > 1 else relative
         self.steepness = np.where(known, earlier + (relative - earlier) * 3 / (t + 2), self.steepness)
         hint = np.log(earlier + 1e-3) + 2 * np.minimum(self.levels, self.cap)
-        return np.where(known & free, hint - np.vecdot(hint, free, keepdims=True) / free.sum(axis=2, keepdims=True), 0)
+        return np.where(known & free, hint - np.vecdot(hint, free)[..., None] / free.sum(axis=2, keepdims=True), 0)
 
     def advance(self, t: int, spent: np.ndarray, shares: np.ndarray, steepness: np.ndarray) -> None:
         """Step t, given the distortion and the shares as fractions of the budget."""
