@@ -21,6 +21,7 @@ from kq.report import Report, check_folder
 from kq.runtime import Device
 from kq.signature import CARD_KEY, Preprocess
 
+CHECKPOINTS = {".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".h5"}
 Folder = str | os.PathLike[str]
 
 
@@ -97,6 +98,8 @@ def measure(
 def as_dataset(data: Any) -> Dataset:
     if isinstance(data, Dataset):
         return data
+    if isinstance(data, Model):
+        raise Error("The data is a model. The model comes first, and the data second.")
     return Dataset.read(data) if isinstance(data, str | os.PathLike) else Dataset(data)
 
 
@@ -113,6 +116,11 @@ def _as_onnx(source: Any, example: Any) -> ir.Model:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         is_onnx = not (str(source).startswith("hf:") or path.is_dir() or path.suffix == ".keras")
+        if is_onnx and path.suffix.lower() in CHECKPOINTS:
+            raise Error(
+                f"{path.name} is a framework's checkpoint, and kq never opens a pickle or bare weights. Build the "
+                "model and call kq.load(net, example=x), or run: kq export FILE.py:NAME --example x.npy -o model.onnx"
+            )
     else:
         is_onnx = isinstance(source, onnx.ModelProto)
     return graphs.read(source) if is_onnx else convert.export(source, example)

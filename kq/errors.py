@@ -8,10 +8,15 @@ class Error(Exception):
     """A problem that the user can put right. The message names the cause and the remedy."""
 
 
+class Undeclared(Error, AssertionError):
+    """A metric returned none of what it declares. That also fails `check_metric`, which raises AssertionError."""
+
+
 def unknown(what: str, name: str, choices: Iterable[str], remedy: str = "") -> Error:
     """The error for a name that is not among `choices`, with the nearest ones suggested."""
     choices = list(choices)
     near = difflib.get_close_matches(name, choices, n=3, cutoff=0.5)
+    near = [choice for choice in choices if choice.lower() == name.lower()] or near
     hint = f"Did you mean {listing(near, 'or')}?" if near else f"The choices are {listing(choices)}." if choices else ""
     return Error(" ".join(filter(None, [f"Unknown {what} {name!r}.", hint, remedy])))
 

@@ -26,6 +26,7 @@ class Input:
     dtype: np.dtype
     shape: tuple[int | None, ...]
     axes: tuple[Role, ...]
+    is_guess: bool = False  # a series' channel axis, where no layer shows it, as when the model flattens its input
 
     @property
     def is_image(self) -> bool:

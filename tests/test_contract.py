@@ -77,7 +77,7 @@ def test_needs_are_checked_before_any_work():
 @pytest.mark.parametrize(
     ("function", "complaint"),
     [
-        (lambda batch: {"valeu": np.ones(len(batch))}, "never returns them"),
+        (lambda batch: {"valeu": np.ones(len(batch))}, "but declares"),
         (lambda batch: {"value": np.random.default_rng().random(len(batch))}, "on a second run"),
         (lambda batch: {"value": np.random.default_rng(0).random(len(batch))}, "with the batch size"),
         (lambda batch: {"value": np.full(len(batch), 100)}, "outside its declared bounds"),
@@ -143,3 +143,24 @@ def test_learned_weights_belong_to_their_module_and_leave_out_statistics():
     guessed, statistics = set(kq.load(bare).learned()), {name for name in model.weights if "running_" in name}
     assert statistics
     assert set(model.trainable) <= guessed <= set(model.weights) - statistics
+
+
+def test_a_misspelt_result_is_an_error():
+    @kq.metric(quantities={"size": "how large"})
+    def misspelt(batch):
+        return {"sise": np.ones(len(batch))}
+
+    with pytest.raises(kq.Error, match="returned 'sise', but declares 'size'"):
+        kq.measure(kq.testing.image_model(), kq.testing.image_data(4), misspelt)
+
+
+def test_a_first_mistake_gets_its_remedy(tmp_path):
+    model, data = kq.load(kq.testing.image_model()), kq.testing.image_data(4)
+    (tmp_path / "net.pt").write_bytes(b"PK")
+    for arguments, remedy in [
+        ((tmp_path / "net.pt", data, "sid"), r"kq.load\(net, example=x\)"),
+        ((data, model, "sid"), "The model comes first"),
+        ((model, data, "SID"), "Did you mean 'sid'"),
+    ]:
+        with pytest.raises(kq.Error, match=remedy):
+            kq.measure(*arguments)

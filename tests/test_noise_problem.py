@@ -57,6 +57,23 @@ def test_the_units_of_measure_of_what_shares_a_sigma_change_no_entropy(shape, un
     np.testing.assert_allclose(entropy(np.array([1, 1000.0])), entropy(np.ones(2)), atol=1e-3)
 
 
+@pytest.mark.parametrize("shape", [(6, 24), (24, 6)], ids=["channels first", "channels last"])
+@pytest.mark.parametrize("change", ["gains", "offsets"])
+def test_the_channels_of_a_flattened_series_are_found_from_the_data(shape, change):
+    def measured(gains, offsets):
+        text = f"(float[N, {shape[0]}, {shape[1]}] x) => (y) {{ a = Mul(x, g) b = Flatten(a) y = Identity(b) }}"
+        x = np.random.default_rng(0).normal(size=(20, *shape)) * gains + offsets
+        return solve(graph(text, g=1 / gains), x)
+
+    ones, unlike = (np.reshape(x, [6 if size == 6 else 1 for size in shape]) for x in (np.ones(6), 3.0 ** np.arange(6)))
+    clean, other = measured(ones, 0), measured(unlike, 0) if change == "gains" else measured(ones, unlike)
+    assert other.value("sid", "entropy") == pytest.approx(clean.value("sid", "entropy"), abs=0.02)
+    assert np.array(other.metrics["sid"].options["scale"]).ravel() == pytest.approx(
+        (unlike if change == "gains" else ones).ravel(), rel=0.15
+    )
+    assert "No layer shows which axis" in other.notes[0]
+
+
 def test_an_ignored_unit_sits_at_the_cap_and_the_others_share_the_budget():
     weight = np.diag([1.0, 2, 0, 0])
     sigma = solve(linear(weight), table(2, 4), tolerance=0.01, scale=3.0).array("sid", "sigma")
@@ -216,3 +233,11 @@ def test_a_misleading_gradient_does_not_move_the_optimum():
     images = np.random.default_rng(0).normal(size=(16, 1, 8, 8))
     level = np.log(solve(model, images, grid=4, scale=1.0, tolerance=0.05).array("sid", "sigma"))
     assert abs(level[..., :2].mean() - level[..., 2:].mean()) < 0.05
+
+
+def test_a_sheets_map_names_its_columns_unless_they_are_grouped(tmp_path):
+    (tmp_path / "rows.csv").write_text("id,age,<b>pay\na,31,2.5\nb,58,1\n")
+    for units, named in ((None, True), (np.array([0, 0]), False)):
+        solve(linear(np.eye(2)), tmp_path / "rows.csv", units=units).save(tmp_path / "run")
+        page = (tmp_path / "run/report.html").read_text()
+        assert (">age=31</span>" in page and ">&lt;b&gt;pay=2.5</span>" in page) == named

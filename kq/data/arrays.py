@@ -156,6 +156,8 @@ def check_pixels(shape: Sequence[int], most: int = MAX_SIDE**2) -> None:
 
 
 def describe(spec: Input) -> str:
+    if spec.axes[1:] == ("channel",):
+        return f"{spec.shape[1]} columns"
     sizes = ", ".join("any" if size is None else str(size) for size in spec.shape[1:])
     return f"({sizes}), as ({', '.join(spec.axes[1:])}), after the batch axis"
 

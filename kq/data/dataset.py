@@ -129,6 +129,7 @@ class Dataset:
         if isinstance(inputs, dict):
             inputs, labels = self._by_key(inputs, signature, notes)
         source, total = self._source(inputs, signature, notes)
+        source.header = inputs.header if isinstance(inputs, Table) else ()
         count = min(total, self._limit or total)
         lengths = {"labels": labels.values if isinstance(labels, Labels) else None, "ids": self._ids, **source.maps}
         for what, rows in lengths.items():

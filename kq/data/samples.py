@@ -186,6 +186,13 @@ class Samples:
             return None
         return tokens.readable(self._real(self._source.sample(i)).tolist(), self.signature.card.tokenizer)
 
+    def cells(self, i: int) -> list[str] | None:
+        """A row of a sheet of numbers, as "column=value"."""
+        if not self._source.header or self._main.is_token_ids:
+            return None
+        values = self._source.sample(i).inputs[self._main.name]
+        return [f"{name}={value:.4g}" for name, value in zip(self._source.header, values, strict=True)]
+
     @contextmanager
     def _naming(self, i: int) -> Iterator[None]:
         try:

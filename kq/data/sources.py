@@ -29,6 +29,7 @@ class Sample:
 
 class Source:
     pad_id = 0
+    header: tuple[str, ...] = ()  # a sheet's names for the columns
 
     def __init__(self, maps: dict[str, Rows], signature: Signature) -> None:
         self.maps, self.signature, self.main = maps, signature, signature.inputs[0]

@@ -18,6 +18,7 @@ class Table:
         self.label = sheet.find(*sheets.LABEL, *sheets.NAME[:-1], *(["y"] if sheet.find("x") is None else []))
         self.name = sheet.find(*sheets.NAME)
         self.rest = sheet.others(self.id, self.label, self.name)
+        self.header = tuple(sheet.header[n] for n in self.rest)
 
     def __len__(self) -> int:
         return len(self.sheet.rows)
@@ -45,7 +46,7 @@ class Table:
         return self.sheet.column(self.sheet.require(column, "sentences", sheets.TEXT))
 
     def features(self, spec: Input, notes: list[str]) -> np.ndarray:
-        columns = listing(self.sheet.header[n] for n in self.rest)
+        columns = listing(self.header)
         if len(spec.shape) != 2 or spec.shape[1] not in (None, len(self.rest)) or not self.rest:
             raise Error(
                 f"{self.sheet.path} has {len(self.rest)} columns besides any id and label "

@@ -49,8 +49,9 @@ def run(jobs: Iterable[Job], out: Path | None = None, executor: Any = None, stud
                 for note in job.data.notes:
                     log.warning(note)
                 if names := ", ".join(request.metric.name for request in job.requests):
-                    size = f"{counted(len(job.data), 'sample')} and {counted(len(job.layers), 'layer')}"
-                    log.info(f"{job.name}: {names} on {size}")
+                    by_layer = any(r.metric.takes("layer") or r.metric.takes("layers") for r in job.requests)
+                    layers = f" and {counted(len(job.layers), 'layer')}" if by_layer else ""
+                    log.info(f"{job.name}: {names} on {counted(len(job.data), 'sample')}{layers}")
                 results.add(job, tasks.measure(job, first, workers, work))
                 if study != "measure":
                     job.release(features=job is not first, graphs=True)
@@ -181,4 +182,4 @@ def _preview(job: Job, i: int) -> Preview:
     data = job.data
     masks = data.batch([i]).masks if "masks" in data.has else None
     mask = None if masks is None else masks[0]
-    return Preview(i, data.picture(i), mask, data.words(i), data.label_name(i)).shrunk()
+    return Preview(i, data.picture(i), mask, data.words(i) or data.cells(i), data.label_name(i)).shrunk()

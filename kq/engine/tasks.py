@@ -1,5 +1,6 @@
 """Takes one model through its metrics' stages: fit, then each batch, then whatever needs all the samples."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,9 +14,11 @@ from kq.engine.outcome import Columns, Outcome, by_layer, join, to_columns
 from kq.engine.plan import Job, Request, digest
 from kq.engine.progress import Load
 from kq.engine.work import Work
+from kq.errors import Undeclared, listing
 from kq.model import Model
 from kq.result import PerSample
 
+log = logging.getLogger("kq")
 Attempt = tuple[Any, Exception | None]
 LIGHT_WEIGHTS = 10**6
 
@@ -72,6 +75,9 @@ def measure(job: Job, other: Job, workers: Workers, work: Work) -> list[Part]:
     for part in parts:
         if work and part.request.code:
             _resume(part, job, other, work, samples)
+
+    if reused := sum(len(job.data) if p.outcome else sum(len(indices) for indices, _ in p.pieces) for p in parts):
+        log.info(f"{job.name}: {reused / len(parts) / len(job.data):.0%} of the work was finished before")
 
     unfitted = [part for part in parts if part.is_open and "fit" in part.request.metric.stages]
     for part, result in _run_here("fit", job, unfitted, partial(_fit, job=job)):
@@ -223,6 +229,11 @@ def _finish(part: Part, job: Job, other: Job) -> Outcome:
         summary = metric.run("summary", keywords, **arguments, values=values.get(part.scope, values))
         for layer, named in by_layer(metric, "summary", part.scope, summary).items():
             results[layer] = results.get(layer, {}) | named
+    returned = {name for named in results.values() for name in named}
+    if results and returned.isdisjoint([*metric.quantities, *metric.arrays]):
+        raise Undeclared(
+            f"{metric.name} returned {listing(returned) or 'nothing'}, but declares {listing(metric.quantities)}."
+        )
     outcome = Outcome()
     outcome.add(metric, results, other.name)
     return outcome

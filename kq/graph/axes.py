@@ -49,7 +49,8 @@ def describe(value: ir.Value) -> Input:
         channel = _likely_channel(shape)
     if ndim == 2 and shape[1] is None:  # a signal of any length, such as sound
         return Input(str(value.name), dtype, (None, None), ("batch", "token"))
-    return Input(str(value.name), dtype, (None, *shape[1:]), roles(ndim, channel))
+    is_guess = not found and ndim == 3 and all(size and size > 1 for size in shape[1:])
+    return Input(str(value.name), dtype, (None, *shape[1:]), roles(ndim, channel), is_guess)
 
 
 def _likely_channel(shape: list[int | None]) -> int:

@@ -12,6 +12,7 @@ from kq.autodiff.finite import PASSES_PER_UNIT
 from kq.data import Batch, Samples
 from kq.distortion import FORWARD_ONLY, Gradients
 from kq.errors import Error
+from kq.graph.layers import Layer
 from kq.model import Model
 from kq.options import Count, Positive, Range
 from kq.perturb.draws import Trial
@@ -50,15 +51,13 @@ class NoiseSolver:
         firsts = [data.batch(group[:1]) for group in data.groups(len(data))]
         units = [self._units(model, batch) for batch in firsts]
         scale = np.asarray(self._scale(model, data) if self.scale is None else self.scale, float)
-        if scale.ndim:
-            if "channel" not in site.axes or scale.squeeze().shape not in (
-                (),
-                (site.shape[site.axes.index("channel")],),
-            ):
-                raise Error(
-                    f"scale must be a number, or one for each column or channel, not of the shape {scale.shape}."
-                )
-            scale = scale.reshape([-1 if role == "channel" else 1 for role in site.axes[1:]])
+        scale = _lined_up(scale, site) if scale.ndim else scale
+        main = model.signature.inputs[0]
+        if main.is_guess and self.units is None and site.name == main.name:
+            log.warning(
+                f"No layer shows which axis of {main.name!r} holds the channels, so the units are the "
+                f"{units[0].count} positions along axis {main.axes.index('token')}. The option units chooses others."
+            )
         if not (np.isfinite(scale) & (scale >= 0)).all() or not scale.any():
             raise Error("The inputs do not vary, so they set no scale for the noise. Give more samples, or set scale.")
         if slow := [
@@ -187,6 +186,19 @@ class NoiseSolver:
             gradients=self.gradients,
         )
         return Trial(step, batch, scale, draws, np.ones(()) if gains is None else gains)
+
+
+def _lined_up(scale: np.ndarray, site: Layer) -> np.ndarray:
+    """Shaped to broadcast against one sample. A plain list runs along the channels."""
+    given, sizes = scale.shape, site.shape[1:]
+    if scale.ndim == 1 and "channel" in site.axes:
+        scale = scale.reshape([-1 if role == "channel" else 1 for role in site.axes[1:]])
+    if scale.ndim != len(sizes) or any(own not in (1, size) for own, size in zip(scale.shape, sizes, strict=True)):
+        raise Error(
+            f"scale must be a number, one for each column or channel, or an array that broadcasts to a sample, not of "
+            f"the shape {given}. A sample has the shape {sizes}, and the axes {site.axes[1:]}."
+        )
+    return scale
 
 
 @dataclass(frozen=True, eq=False)

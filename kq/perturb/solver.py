@@ -26,7 +26,7 @@ OUTLIER = 10  # a rare, huge draw counts as at most this many usual ones when th
 FIRST_STOP = 6
 SHORT_SOLVE = 16  # steps. To stop sooner, a solve must meet half the tolerance
 LONG_SOLVE = 64
-DRIFT = 0.8  # of the tolerance, over the last half of the steps
+DRIFT = 0.6  # of the tolerance, over the last half of the steps
 FEW_UNITS = 16
 
 

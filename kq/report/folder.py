@@ -62,7 +62,9 @@ def read(folder: Path, names: tuple[str, ...]) -> tuple[dict[str, Any], list[byt
     with _locked(folder):
         places = [folder / STAGE, folder] if (folder / STAGE / MANIFEST).exists() else [folder]
         if not (places[0] / MANIFEST).exists():
-            raise Error(f"There is no report in {folder}: {MANIFEST} is missing. Give a folder that kq saved one in.")
+            unfinished = "Its run was interrupted, and the same request resumes it."
+            remedy = unfinished if (folder / "work").is_dir() else "Give a folder that kq saved one in."
+            raise Error(f"There is no report in {folder}: {MANIFEST} is missing. {remedy}")
         manifest = _manifest(places[0])
         if manifest is None:
             raise ValueError(f"{MANIFEST} is not as kq writes it")

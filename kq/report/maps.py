@@ -202,7 +202,8 @@ def _selection(report: Contents, keys: list[tuple[str, str]]) -> tuple[dict[str,
 def _tile(layer: str, label: str, levels: np.ndarray, preview: Preview, kind: str) -> Tile:
     if np.isnan(levels).all():
         return Tile(layer, label)
-    if kind != "words" or not preview.words:
+    is_a_word_a_unit = len(preview.words or ()) in (len(levels), np.isfinite(levels).sum())
+    if kind != "words" or not preview.words or not is_a_word_a_unit:
         return Tile(layer, label, image=_png(levels, GLOW if kind == "images" else WASH))
     # The words and the mask may each come with or without the padding, which may be on either side.
     real = ~np.isnan(levels)

@@ -182,6 +182,17 @@ def test_the_fewest_samples_fit_a_wide_layer(count):
     assert np.isfinite(report.value("ru", "decoder_error"))
 
 
+def test_a_flattened_series_keeps_its_digits_whichever_axis_holds_the_channels():
+    def error(gains, offsets):
+        text = "(float[N, 2, 5] x) => (y) { a = Sub(x, offsets) b = Div(a, gains) y = Flatten(b) }"
+        x = np.random.default_rng(0).normal(size=(200, 2, 5)) * gains + offsets
+        return kq.measure(graph(text, gains=gains, offsets=offsets), x, {"ru": {"solves": 2}}, layers="y").value(
+            "ru", "decoder_error"
+        )
+
+    assert error(np.array([[1e3], [1e-3]]), np.array([[1e5], [0]])) < 0.01
+
+
 def test_the_units_of_a_series_channels_change_nothing():
     def results(gains):
         x = np.random.default_rng(0).normal(size=(40, 10, 2)) * gains

@@ -96,7 +96,8 @@ class Ridge:
 
         # Any origin near the inputs will do, since the constant's weight is free. It only spares float32's digits.
         first, real = site.read(model, data.batch([order[0]]))
-        origin = first.mean(axis=(0, *range(2, first.ndim)), keepdims=True, where=real)
+        apart = [axis for axis, size in enumerate(site.scale.shape, 1) if size > 1] or [1]
+        origin = first.mean(axis=tuple(set(range(first.ndim)) - set(apart)), keepdims=True, where=real)
         cells = math.prod(tiling.cells(tiling.size))
         share = min(1, MOST_ROWS / (len(data) * cells)) if tiling.is_local else 1
         per_sample = max(math.prod(stored.shape[1:]), largest.size)
