@@ -10,7 +10,7 @@ import kq
 from benchmarks.harness import RESNET18, Row, pets, timed
 from kq.cli.cluster import executor
 
-PICTURES, EMPTY_TASKS = 16, 300
+PICTURES, EMPTY_TASKS = 48, 300
 LAYERS = ["resnet.encoder.stages.1", "resnet.encoder.stages.2"]
 
 
