@@ -131,7 +131,7 @@ class Distortion:
         real: np.ndarray | None,
         method: str,
     ) -> None:
-        self.device, self.units = compile.device, int(units.max()) + 1
+        self.units = int(units.max()) + 1
         self._samples, self._draws, self._method = len(next(iter(feeds.values()))), draws, method
         unit_map = UnitMap(units.shape, units.astype(np.int64).tobytes())
         shapes = (None if x is None else x.shape[1:] for x in (weights, gains, real))

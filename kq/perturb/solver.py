@@ -99,11 +99,11 @@ class Chains:
         if self.units.is_grid:
             step += np.maximum(np.minimum(COARSE_GAIN, COARSE_BOOST * allowed) - usual, 0) * self.units.smooth(deficit)
             step -= HINT_GAIN * t**-1.2 * (usual < NEWTON_GAIN) * hint  # precise shares need no hint
-            step = step.clip(-LONGEST_ON_A_GRID, LONGEST_ON_A_GRID)
         # The logarithm finds the budget fast, but it would settle where the mean of ln D is right, and not that of D.
         unspent = -np.log(spent) if t < 3 else 1 - spent
         shift = unspent * min(1, 1 / np.sqrt(t)) / np.maximum(self.exponent, 1.5)
-        step = step.clip(-LONGEST_STEP, LONGEST_STEP)
+        longest = LONGEST_ON_A_GRID if self.units.is_grid else LONGEST_STEP
+        step = step.clip(-longest, longest)
         self.levels += step + shift.clip(-LONGEST_STEP, LONGEST_STEP)
         np.minimum(self.levels, self.cap + OVERSHOOT, out=self.levels)
 

@@ -25,7 +25,7 @@ log = logging.getLogger("kq")
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 VERSION: str = ort.__version__
 BUILD = "gpu" if CUDA in ort.get_available_providers() else "cpu"
-GPU_TASKS = 4  # enough that some draw noise while one runs. Each keeps its samples in the GPU's memory
+GPU_TASKS = 4  # so that some do their arithmetic while one runs. Each keeps its samples in the GPU's memory
 CUDA_OPTIONS = {
     "use_tf32": 0,  # too coarse for small differences of features
     "cudnn_conv_algo_search": "HEURISTIC",  # timing the algorithms is slow, and its winner varies from run to run
