@@ -1,22 +1,20 @@
-"""`ru` on coco for one ResNet-18 layer: its decoders against the same fit in PyTorch, and the whole measure."""
+"""The baseline of `ru`: Adam finds the noise, and the decoders have kq's closed form."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 import kq
-from benchmarks import twins
-from benchmarks.harness import RESNET18, Row, assets, race, timed
+from benchmarks import schedules
+from benchmarks.jobs.subjects import BLOCK, Job, Subject, scenes
 from kq import fitting
 from kq.fitting.ridge import PENALTIES, ROUNDING, SKETCH
-from kq.metrics.ru import ru
-from kq.metrics.ru.decoder import FOLDS, MOST_ROWS, Ridge, Site
+from kq.metrics.ru.decoder import FOLDS, MOST_ROWS
 from kq.metrics.ru.patches import HIDDEN, MOST_AROUND
 
-STAGE = 2
-LAYER = f"resnet.encoder.stages.{STAGE}"
+ADAM = {"rate": 0.1, "draws": 2, "marks": [128]}  # as tuned in the benchmark `sid`
 
 
 def solve(gram: torch.Tensor, cross: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
@@ -44,7 +42,7 @@ def cross_fit(grams: torch.Tensor, crosses: torch.Tensor, linear: int) -> list[t
 
 
 @torch.no_grad()
-def direct(images: torch.Tensor, features: torch.Tensor, folds: torch.Tensor) -> Callable[..., torch.Tensor]:
+def decoder(images: torch.Tensor, features: torch.Tensor, folds: torch.Tensor) -> Callable[..., torch.Tensor]:
     """The same columns, rows and search for penalties. The decoder takes features and their folds."""
     _, channels, side, _ = features.shape
     examples, patch = features[:160].permute(0, 2, 3, 1).flatten(0, 2), images.shape[2] // side
@@ -83,37 +81,12 @@ def direct(images: torch.Tensor, features: torch.Tensor, folds: torch.Tensor) ->
     return decode
 
 
-def run() -> Iterator[Row]:
-    torch.manual_seed(0)
-    model, dataset = kq.load(RESNET18), kq.Dataset.read(assets() / "data/coco/images")
-    data, twin, found = dataset.prepare(model.signature), twins.resnet18(model), {}
-    folds = fitting.folds(data.ids, FOLDS)
-
-    def our_pass() -> None:
-        found["features"] = kq.Features(model, data, [LAYER], keep=True)
-        found["features"].pooled(model.entry)
-
-    def their_pass() -> None:
-        images = twins.pictures(data)
-        found["tensors"] = images, *twin.activations(images, [LAYER])
-
-    def our_fit() -> None:
-        found["kq"] = Ridge.fit(model, data, found["features"], LAYER, Site(model.entry, data.scale), False, 0)[0]
-
-    def their_fit() -> None:
-        found["torch"] = direct(*found["tensors"], torch.from_numpy(folds))
-
-    passes, fits = np.split(np.array(race(our_pass, their_pass, our_fit, their_fit, rounds=1)), 2)
-    held = np.flatnonzero(folds == 0)
-    images, features = (tensor[held] for tensor in found["tensors"])
-    own = np.square(found["kq"](features.numpy(), 0 * held, images.shape) - images.numpy()).mean()
-    theirs = (found["torch"](features, torch.from_numpy(0 * held)) - images).square().mean()
-    job, note = f"`ru`, coco, ResNet-18's `stages.{STAGE}`", f"held-out squared error {own:.4f} against {theirs:.4f}"
-    against = "the same fit in PyTorch"
-    yield Row(f"{job}: the five decoders", *fits, against, 2, note)
-    yield Row(f"{job}: with the forward pass", *(passes + fits), against, 2)
-
-    seconds, report = timed(lambda: kq.measure(model, dataset, ru, layers=LAYER))
-    rows = report.table.set_index("quantity")
-    results = ", ".join(f"{name} {row.value:.3f} on {row.n}" for name, row in rows.iterrows())
-    yield Row(f"{job}: the whole `kq.measure`", seconds, note=f"the limit is 600 s; {results}")
+@Job(scenes, (10, 100), [BLOCK], "entropy", 0.1)
+def ru(s: Subject, draws: int = 4) -> float:
+    x, twin, folds, scale = s.x, s.twin, torch.from_numpy(fitting.folds(s.ids, FOLDS)), float(s.x.std())
+    decode, parts = decoder(x, *twin.activations(x, [BLOCK]), folds), x.split(twin.batch // ADAM["draws"])
+    levels = np.concatenate([next(schedules.adam(twin.up_to(BLOCK), part.numpy(), scale, **ADAM)) for part in parts])
+    sigma = functional.interpolate(scale * torch.from_numpy(levels).exp(), x.shape[2:])
+    noisy = (twin.activations(x + sigma * torch.randn_like(x), [BLOCK])[0] for _ in range(draws))
+    squares = sum((decode(features, folds) - x).square() for features in noisy) / draws / scale**2
+    return functional.adaptive_avg_pool2d(squares, schedules.GRID).log().mean().item() / 2 + kq.GAUSSIAN_ENTROPY

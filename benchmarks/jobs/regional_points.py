@@ -1,20 +1,18 @@
-"""`regional_points` on pets for ResNet-18's last stage, against the same fit with PyTorch's autograd."""
+"""The baseline of `regional_points`: the same four stages, with PyTorch's autograd."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
-import onnx_ir as ir
 import torch
 from torch.nn.functional import cross_entropy, normalize
 
-import kq
-from benchmarks import twins
-from benchmarks.harness import LAST_STAGE, Row, assets, race, timed
-from kq import fitting
+from benchmarks.harness import LAST_STAGE
+from benchmarks.jobs.subjects import Job, Subject, pets
 from kq.metrics.regional_points import stages
-from kq.metrics.regional_points.metric import FOLDS, regional_points
-from models import breeds
+from kq.metrics.regional_points.metric import FOLDS
+
+TAU = 0.85
 
 
 def stretched(vectors: torch.Tensor) -> torch.Tensor:
@@ -92,8 +90,9 @@ def projection(regions: torch.Tensor, weights: torch.Tensor, profiles: torch.Ten
     return matrix @ left @ right
 
 
-def direct(maps: torch.Tensor, logits: torch.Tensor, labels: torch.Tensor, tau: float) -> float:
-    """The reliable ratio. The samples must be in a random order."""
+@Job(pets, (20, 200), [LAST_STAGE], "reliable_ratio", 0.05, options={"tau": TAU})
+def regional_points(s: Subject) -> float:
+    maps, logits = s.twin.activations(s.x, s.twin.layers[-2:])
     regions = maps.flatten(2).transpose(1, 2).contiguous()
     samples, directions, priors = mixture(logits)
     profiles, aims, units = normalize(logits.softmax(1)), normalize(samples), normalize(regions, dim=2)
@@ -102,34 +101,4 @@ def direct(maps: torch.Tensor, logits: torch.Tensor, labels: torch.Tensor, tau: 
     for held in (folds == fold for fold in range(FOLDS)):
         vectors[held] = regions[held] @ projection(regions[~held], weights[~held], profiles[~held], aims[~held])
     best = (priors.log() + stretched(vectors / vectors.norm(dim=2).mean()) @ directions.T).softmax(2).max(2)
-    return float((best.indices == labels[:, None])[best.values >= tau].float().mean())
-
-
-def run() -> Iterator[Row]:
-    torch.manual_seed(0)
-    pets = assets() / "data/pets"
-    model, dataset = kq.load(ir.to_proto(breeds.build(pets))), breeds.breeds(pets)
-    data, found = dataset.prepare(model.signature), {}
-    order, twin = fitting.shuffled(data.ids), twins.resnet18(model)
-    labels = torch.from_numpy(data.model_labels()[order])
-
-    def our_pass() -> None:
-        found["features"] = kq.Features(model, data, [LAST_STAGE], keep=True)
-        found["features"].pooled(model.logits)
-
-    def their_pass() -> None:
-        found["regions"] = twin.activations(twins.pictures(data, order), twin.layers[-2:])
-
-    def our_fit() -> None:
-        found["kq"] = regional_points(model, data, found["features"], [LAST_STAGE], 0)[LAST_STAGE]
-
-    def their_fit() -> None:
-        found["torch"] = direct(*found["regions"], labels, found["kq"]["tau"])
-
-    passes, fits = np.split(np.array(race(our_pass, their_pass, our_fit, their_fit, rounds=1)), 2)
-    job, against = "`regional_points`, pets, ResNet-18's last stage", "the same fit in PyTorch"
-    note = f"reliable ratio {found['kq']['reliable_ratio'].value:.3f} against {found['torch']:.3f}"
-    yield Row(f"{job}: the four stages", *fits, against, 2, note)
-    yield Row(f"{job}: with the forward pass", *(passes + fits), against, 2)
-    seconds, _ = timed(lambda: kq.measure(model, dataset, regional_points, layers=LAST_STAGE))
-    yield Row(f"{job}: the whole `kq.measure`", seconds, note="the limit is 600 s")
+    return float((best.indices == s.labels[:, None])[best.values >= TAU].float().mean())
