@@ -99,14 +99,16 @@ class Job:
         if not measurement.is_default:
             return self._resolved(measurement)
         metric = measurement.metric
-        if self.reference:
-            theirs = [one for one in self.reference.measurements if one.metric is metric]
-            return self._resolved(dataclasses.replace(measurement, subset=theirs[0].subset)) if theirs else None
+        theirs = [one for one in self.reference.measurements if one.metric is metric] if self.reference else []
+        if self.reference and not theirs:
+            return None
         try:
             resolved = self._resolved(measurement)
         except Error as error:
             self.left_out[metric.name] = error
             return None
+        if theirs:
+            return dataclasses.replace(resolved, subset=theirs[0].subset)
         subset = subsets.affordable(metric.default_passes, self.model, self.data, self.seed)
         return dataclasses.replace(resolved, subset=subset)
 

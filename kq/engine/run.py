@@ -72,7 +72,10 @@ class Run:
         for note in (*job.data.notes, *job.context.notes):
             self.note(note)
         for name, why in job.left_out.items():
-            log.info(printable(f"{name} is left out: {why}"))
+            if job.reference:  # the report has the metric, and its readers will miss this model
+                self.note(f"{name} is left out for {job.name}: {why}")
+            else:
+                log.info(printable(f"{name} is left out: {why}"))
         self._finished += self._measure(job, [x for x in job.measurements if job.reference or not x.metric.is_pairwise])
         model, methods = job.model, ", ".join(sorted(job.context.gradient_methods))
         facts = model.device.provider, model.compiler.network.digest, model.signature.card.framework, methods
@@ -102,7 +105,7 @@ class Run:
     def verdicts(self, report: Report) -> list[Verdict]:
         """What the metrics conclude, the most serious first. One that failed concludes nothing."""
         found = []
-        for one in self.latest.measurements if self.latest else ():
+        for one in (self.latest.reference or self.latest).measurements if self.latest else ():
             if (name := one.metric.name) in report.metrics and name not in report.provenance["failures"]:
                 said, error = stages.attempt(
                     lambda x: list(x.metric.run("verdicts", x.keywords, report=report) or ()), one
@@ -146,7 +149,8 @@ class Run:
         return part
 
     def _assemble(self, job: Job, finished: list[Finished]) -> Report:
-        names = [one.metric.name for one in job.measurements]
+        measurements = (job.reference or job).measurements
+        names = [one.metric.name for one in measurements]
         finished = sorted(finished, key=lambda one: (list(self.models).index(one.model), names.index(one.metric)))
         failures: dict[tuple[str, str], dict[str, None]] = {}
         for one in finished:
@@ -160,7 +164,7 @@ class Run:
             {(one.model, one.metric, *key): array for one in finished for key, array in one.outcome.arrays.items()},
             metrics={
                 x.metric.name: replace(MetricInfo.of(x.metric, self._merged(x.metric.name)), subset=x.subset)
-                for x in job.measurements
+                for x in measurements
                 if job.reference or not (x.is_default and x.metric.is_pairwise)
             },
             models=self.models,
@@ -185,7 +189,7 @@ class Run:
 
     def _merged(self, metric: str) -> dict[str, Any]:
         """An option that the models resolved differently has a value for each."""
-        each = {model: options[metric] for model, options in self._options.items()}
+        each = {model: options[metric] for model, options in self._options.items() if metric in options}
         by_model = {name: {model: own[name] for model, own in each.items()} for name in next(iter(each.values()))}
         return {
             name: x if len(set(map(repr, x.values()))) > 1 else next(iter(x.values())) for name, x in by_model.items()

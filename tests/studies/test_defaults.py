@@ -16,6 +16,11 @@ def costly(batch):
     return {"first": batch.inputs.reshape(len(batch), -1)[:, 0], "map": batch.inputs.squeeze(1)}
 
 
+@kq.metric(quantities={"first": "the first class's score"}, needs=["classifier"], default_passes=1)
+def of_classifiers(model, batch):
+    return {"first": model.scores(batch.inputs)[:, 0]}
+
+
 def test_the_metrics_are_those_that_the_model_and_data_support():
     with installed(costly):
         bare, full = (set(kq.measure(stack(), data, layers="a").metrics) for data in (normal(3, 1, 8, 8), scenes(24)))
@@ -42,3 +47,14 @@ def test_a_costly_metric_gets_a_stated_subset_from_all_classes_unless_it_is_name
     assert set(rows.n) == {4} and not any("undefined" in reason for reason in rows.reason)
     assert {preview.index for preview in report.previews} >= set(subset)
     assert np.isfinite(named.array("costly", "first")).all()
+
+
+def test_a_default_metric_that_a_later_model_cannot_take_is_left_out_for_it():
+    x = normal(30, 2)
+    models = {"a": linear(np.eye(2)), "b": kq.load(linear(np.eye(2)), task="embedding")}
+    with installed(of_classifiers):
+        report = kq.compare(models, x)
+    assert report.value("of_classifiers", "first", model="a") == pytest.approx(x[:, 0].mean(), abs=1e-6)
+    assert set(report.table.query("metric == 'of_classifiers'").model) == {"a"} and report.passed
+    assert any(note.startswith("of_classifiers is left out for b: ") for note in report.notes)
+    assert "of_classifiers" in str(report) and report._repr_html_()
