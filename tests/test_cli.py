@@ -94,9 +94,23 @@ def test_a_mistake_gets_one_message_before_any_long_work(tmp_path, monkeypatch, 
     assert MISTAKES[line] in err
 
 
+WITHOUT = """
+import sys
+
+class Refusal:
+    def find_spec(name, path, target=None):
+        if name in %r:
+            raise ModuleNotFoundError(f"{name} is hidden", name=name)
+
+sys.meta_path.insert(0, Refusal)
+from kq.cli import main
+main()
+"""
+
+
 def run_without(modules, line):
     """In a new process, in which importing any of `modules` fails."""
-    code = f"import sys; sys.modules.update(dict.fromkeys({modules.split()})); from kq.cli import main; main()"
+    code = WITHOUT % modules.split()
     done = subprocess.run([sys.executable, "-c", code, *line.split()], capture_output=True, text=True)
     assert done.returncode == 0 and "left out" not in done.stderr, done.stderr
     return done.stdout

@@ -151,8 +151,7 @@ def class_scores(y: Tensor, form: Form) -> Tensor:
 
 def divergence(reference: np.ndarray, other: np.ndarray, axis: int) -> np.ndarray:
     """The Kullback-Leibler divergence between the distributions of two sets of logits."""
-    shifted = (x - x.max(axis, keepdims=True).astype(float) for x in (reference, other))
-    first, second = (x - np.log(np.exp(x).sum(axis, keepdims=True)) for x in shifted)
+    first, second = (scipy.special.log_softmax(x.astype(float), axis=axis) for x in (reference, other))
     with np.errstate(invalid="ignore"):  # a class that both rule out
         return np.maximum(np.where(first == -np.inf, 0, np.exp(first) * (first - second)).sum(axis=axis), 0)
 
