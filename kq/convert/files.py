@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from kq.convert.transposes import TRANSPOSED_KEY
 from kq.errors import Error
 from kq.graph.weights import TRAINABLE_KEY
 from kq.signature import CARD_KEY
@@ -21,7 +23,7 @@ INLINE_BYTES = 2_000_000_000  # a protobuf message ends at 2 GiB
 SEAL_KEY = "kq.sha256"  # the file's last entry: hashes of all before it, and of the external data
 NO_DATA = hashlib.sha256().hexdigest()
 ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])/[^\s/]+/|\b[A-Za-z]:[\\/]")
-NAMES_ONLY = {CARD_KEY, TRAINABLE_KEY, "pkg.torch.onnx.name_scopes"}  # these hold layers, whose names may look so
+NAMES_ONLY = {CARD_KEY, TRAINABLE_KEY, TRANSPOSED_KEY, "pkg.torch.onnx.name_scopes"}  # names may look like paths
 
 
 def save(model: ir.Model, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -55,17 +57,23 @@ def save(model: ir.Model, path: str | os.PathLike[str], *, overwrite: bool = Fal
         raise Error(f"Cannot write {path}: {fault.strerror}. Choose another file name or folder.") from fault
 
 
+def annotated_parts(model: ir.Model) -> Iterator[Any]:
+    """All that has `metadata_props` and a `doc_string`."""
+    yield model
+    for graph in model.graphs():
+        yield from (graph, *graph, *graph.inputs, *graph.initializers.values())
+        yield from (value for node in graph for value in node.outputs)
+
+
 def _forget_paths(model: ir.Model) -> None:
     """Other exporters leave stack traces and the places of checkpoints wherever there is room for notes."""
+    for part in annotated_parts(model):
+        for key, text in list(part.metadata_props.items()):
+            if key not in NAMES_ONLY and ABSOLUTE_PATH.search(text):
+                del part.metadata_props[key]
+        if ABSOLUTE_PATH.search(part.doc_string or ""):
+            part.doc_string = None
     for graph in model.graphs():
-        values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
-        parts: list[Any] = [model, graph, *graph, *values]
-        for part in parts:
-            for key, text in list(part.metadata_props.items()):
-                if key not in NAMES_ONLY and ABSOLUTE_PATH.search(text):
-                    del part.metadata_props[key]
-            if ABSOLUTE_PATH.search(part.doc_string or ""):
-                part.doc_string = None
         if ABSOLUTE_PATH.search(graph.name or ""):
             graph.name = "graph"
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from kq.convert.example import Example, Feeds
+from kq.convert.files import annotated_parts
 from kq.convert.marks import unmark
 from kq.errors import Error, listing
 from kq.graph.load import normalise
@@ -147,7 +148,9 @@ def _finish(trace: Trace, feeds: Feeds, axes: Axes, cases: list[Case], card: Car
     model = normalise(model)
     for value, name in zip(model.graph.outputs, cases[0].outputs, strict=True):
         value.shape = _output_shape(name, cases)
-    _forget_origins(model)
+    for part in annotated_parts(model):  # exporters leave stack traces there, with the paths of the user's files
+        part.metadata_props.clear()
+        part.doc_string = None
     if lost := set(names.values()) - ir.convenience.create_value_mapping(model.graph).keys():
         raise RuntimeError(f"the layers' tensors {listing(lost)} were lost.")
     model.metadata_props[CARD_KEY] = replace(card, layers=names).to_json()
@@ -175,16 +178,6 @@ def _free_axes(arrays: list[np.ndarray], cases: list[Case]) -> dict[int, str]:
 
 def _sizes(arrays: list[np.ndarray]) -> list[tuple[int, ...]]:
     return list(zip(*(array.shape for array in arrays), strict=False))
-
-
-def _forget_origins(model: ir.Model) -> None:
-    """Exporters leave stack traces, with the paths of the user's source files, wherever there is room for notes."""
-    for graph in model.graphs():
-        values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
-        parts: list[Any] = [model, graph, *graph, *values]
-        for part in parts:
-            part.metadata_props.clear()
-            part.doc_string = None
 
 
 def difference(expected: np.ndarray, actual: np.ndarray, tolerance: float) -> str:

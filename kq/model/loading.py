@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from kq import convert
+from kq.convert import transposes
 from kq.convert.cards import card_of
 from kq.convert.decoders import declared_by
 from kq.convert.reuse import Export
@@ -101,7 +102,8 @@ def export(
     shape = model.compiler.network.probe[0]
     if columns is not None and not len(set(card.columns)) == len(card.columns) == math.prod(shape):
         raise Error(f"A sample holds {math.prod(shape)} values, and columns= needs a different name for each.")
-    convert.save(_with_card(_whole(model), card), path, overwrite=overwrite)
+    transposes.fold(graph := _with_card(_whole(model), card))
+    convert.save(graph, path, overwrite=overwrite)
 
 
 class Loader:
@@ -142,7 +144,8 @@ def _as_onnx(source: Any, example: Any, exporter: Callable[[Any, Any], ir.Model]
             )
     else:
         is_onnx = isinstance(source, onnx.ModelProto)
-    return graphs.read(source) if is_onnx else exporter(source, example)
+    transposes.unfold(graph := graphs.read(source) if is_onnx else exporter(source, example))
+    return graph
 
 
 def _facts(**given: Any) -> dict[str, Any]:

@@ -9,8 +9,11 @@ import onnx
 import onnx_ir as ir
 import pytest
 from convert.exported import outputs
+from onnx_text import normal, parse, reference
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from packaging.requirements import Requirement
 
+import kq
 from kq.convert import export, files, save
 from kq.convert.extras import INSTALL
 from kq.errors import Error
@@ -70,3 +73,20 @@ def test_large_weights_go_beside_the_file_and_small_ones_come_back_in(model, tmp
 def test_a_path_that_cannot_be_written(model, tmp_path):
     with pytest.raises(Error, match="Cannot write"):
         save(model, tmp_path)
+
+
+def test_a_quantiser_finds_the_linear_weights_and_kq_shows_them_as_they_were(tmp_path):
+    text = """(float[N, 3, 4] x) => (float[N, 3, 4] y) {
+        wt = Transpose <perm = [1, 0]> (w)  hidden = MatMul(x, wt)
+        back = MatMul(hidden, tied)  tt = Transpose(tied)  up = MatMul(back, tt)  y = MatMul(up, tied) }"""
+    x, w, tied = normal(2, 3, 4), normal(5, 4, seed=1), normal(5, 4, seed=2)
+    kq.export(parse(text, w=w, tied=tied), path := tmp_path / "float.onnx")
+    expected = x @ w.T @ tied @ tied.T @ tied
+    np.testing.assert_allclose(reference(onnx.load(path))(x), expected, rtol=1e-4, atol=1e-4)
+    kq.export(path, again := tmp_path / "again.onnx")
+    for loaded in map(kq.load, (path, again)):
+        np.testing.assert_array_equal(loaded.weights["w"], w)
+        np.testing.assert_allclose(loaded.predict(x), expected, rtol=1e-4, atol=1e-4)
+    quantize_dynamic(path, int8 := tmp_path / "int8.onnx", weight_type=QuantType.QUInt8)
+    assert "w_quantized" in {weight.name for weight in onnx.load(int8).graph.initializer}
+    np.testing.assert_allclose(kq.load(int8).predict(x), expected, atol=0.05 * np.abs(expected).max())
