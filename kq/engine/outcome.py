@@ -3,10 +3,11 @@
 import dataclasses
 import io
 import math
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsBytes
 
 import numpy as np
 
@@ -18,13 +19,34 @@ from kq.plugin.result import Estimate, PerSample
 Columns = dict[tuple[str, str, str], np.ndarray]
 
 
+class Drawing:
+    """A picture that is drawn when its bytes are first read, as that can take longer than the measuring."""
+
+    def __init__(self, figure: Callable[[], Any]) -> None:
+        self._figure = figure
+        self._drawn: bytes | None = None
+
+    def __bytes__(self) -> bytes:
+        """Empty if the drawing fails, which must not cost the report."""
+        if self._drawn is None:
+            try:
+                self._drawn = _png(self._figure())
+            except Exception as error:
+                self._drawn = b""
+                warnings.warn(f"A metric's picture could not be drawn: {error!r}", stacklevel=1)
+        return self._drawn
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (bytes(self),)
+
+
 @dataclass
 class Outcome:
     """One metric's finished results for one model."""
 
     rows: list[dict[str, Any]] = field(default_factory=list)
     arrays: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)  # by layer and name
-    pictures: dict[str, bytes] = field(default_factory=dict)
+    pictures: dict[str, SupportsBytes] = field(default_factory=dict)
 
     def add(self, metric: Metric, results: Mapping[Any, Mapping[str, Any]], other: str = "") -> None:
         """`results` are by layer, or by pair of this model's layer and the `other` model's."""
@@ -39,9 +61,10 @@ class Outcome:
                         self.rows.append(where | dataclasses.asdict(estimate))
                     if partners[layer] < 2 and (isinstance(value, PerSample) or np.ndim(value)):
                         self.arrays[layer, name] = _per_sample(value).columns()["values"].copy()
-                elif hasattr(value, "savefig"):
-                    value.savefig(png := io.BytesIO(), format="png")
-                    self.pictures[f"{name} ({layer})" if layer else name] = png.getvalue()
+                elif callable(value) or hasattr(value, "savefig"):
+                    self.pictures[f"{name} ({layer})" if layer else name] = (
+                        Drawing(value) if callable(value) else _png(value)
+                    )
                 elif not name.startswith("_"):
                     self.arrays[layer, f"{name} {versus}".strip()] = _array(metric, name, value)
 
@@ -97,6 +120,11 @@ def join(pieces: list[tuple[list[int], Columns]], count: int) -> dict[str, dict[
     for (layer, name), columns in parts.items():
         results.setdefault(layer, {})[name] = columns[""] if "" in columns else PerSample(**columns)
     return results
+
+
+def _png(figure: Any) -> bytes:
+    figure.savefig(png := io.BytesIO(), format="png")
+    return png.getvalue()
 
 
 def _array(metric: Metric, name: str, value: Any) -> np.ndarray:

@@ -62,8 +62,8 @@ class Work:
         return None
 
     def add_outcome(self, key: str, outcome: Outcome) -> None:
-        pictures = {(caption,): np.frombuffer(png, np.uint8) for caption, png in outcome.pictures.items()}
-        if self.keeps_inputs or not pictures:  # they may show the inputs
+        if self and key and (self.keeps_inputs or not outcome.pictures):  # they may show the inputs
+            pictures = {(caption,): np.frombuffer(bytes(png), np.uint8) for caption, png in outcome.pictures.items()}
             self._write(key, outcome.rows, {**outcome.arrays, **pictures})
 
     def commit(self) -> None:

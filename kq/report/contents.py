@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, SupportsBytes
 
 import numpy as np
 import pandas as pd
@@ -95,7 +95,7 @@ class Contents:
         previews: Iterable[Preview],
         provenance: Mapping[str, Any],
         notes: Iterable[str] = (),
-        pictures: Mapping[tuple[str, str, str], bytes] | None = None,
+        pictures: Mapping[tuple[str, str, str], SupportsBytes] | None = None,
         verdicts: Iterable[Verdict] = (),
     ) -> None:
         self.table = pd.DataFrame()
@@ -109,7 +109,16 @@ class Contents:
         self.provenance = dict(provenance)
         self.notes = list(notes)
         self.verdicts = list(verdicts)
-        self.pictures = dict(pictures or {})
+        self._pictures = dict(pictures or {})
+
+    @property
+    def pictures(self) -> dict[tuple[str, str, str], bytes]:
+        """The metrics' own, as PNG, by model, metric and caption. They are drawn on first use."""
+        return {key: png for key, picture in self._pictures.items() if (png := bytes(picture))}
+
+    @pictures.setter
+    def pictures(self, pictures: dict[tuple[str, str, str], bytes]) -> None:
+        self._pictures = dict(pictures)
 
     @property
     def axis(self) -> str:

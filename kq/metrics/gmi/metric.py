@@ -1,5 +1,6 @@
 """Geometric mutual information between consecutive layers (Sekeh and Hero, 2019; Ganesh et al., 2020)."""
 
+import functools
 import itertools
 from collections import defaultdict
 from typing import Any
@@ -53,7 +54,8 @@ def gmi(
             undefined = kq.Estimate.undefined(f"no channel of {constant[0]!r} varies between the samples", len(rows))
             results[layer] |= {"dependency": undefined, "null": undefined}
         else:
-            results[layer]["Dependence between groups of channels"] = figure_of(real, null, importance, previous, layer)
+            figure = functools.partial(figure_of, real, null, importance, previous, layer)
+            results[layer]["Dependence between groups of channels"] = figure
     return results
 
 

@@ -1,5 +1,6 @@
 """Knowledge points as discriminative regions (Li, Wang and Zhang, 2021)."""
 
+import functools
 import math
 from collections.abc import Iterator
 from itertools import chain
@@ -77,7 +78,8 @@ def regional_points(
             "weights": all_weights.reshape(-1, *regions.grid),
             "extent": regions.extent,
             "tau": tau,
-            "regions in three dimensions": embedding_picture(
+            "regions in three dimensions": functools.partial(
+                embedding_picture,
                 mixture,
                 vectors[order],
                 points[order],

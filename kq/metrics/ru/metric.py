@@ -1,6 +1,7 @@
 """Reconstruction uncertainty (Ma et al., 2019)."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Mapping
@@ -192,7 +193,7 @@ def error_and_picture(
     error = kq.Estimate.ratio_of_sums(
         values["_error"], baseline, "no two samples differ, so their mean is no yardstick"
     )
-    return {"decoder_error": error, "reconstructions": reconstructions(shown)}
+    return {"decoder_error": error, "reconstructions": functools.partial(reconstructions, shown)}
 
 
 def _site(model: kq.Model, problem: kq.NoiseProblem) -> Site:

@@ -1,5 +1,7 @@
 """A row for each channel: the input made for it, and its top samples cropped to where it fires."""
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,10 +26,8 @@ def gallery(
     made: np.ndarray | None,
     matched: np.ndarray | None,
     originals: list[int],
-) -> "Figure":
+) -> Callable[[], "Figure"]:
     """`made` and `matched` are inputs with their channels first, and `originals` the samples that were matched."""
-    from matplotlib.figure import Figure
-
     rows: dict[str, list[Any]] = {}
     colours = np.zeros(0) if made is None else _colours(model, data)
     for row, channel in enumerate(found["channels"]):
@@ -37,9 +37,14 @@ def gallery(
         rows[f"channel {channel}"] = [None if made is None else _cropped(_painted(made[row], colours), middle), *crops]
     for i, x in zip(originals, () if matched is None else matched, strict=False):
         rows[f"to match\n{data.ids[i][-10:]}"] = [_painted(x, colours), data.picture(i)]
+    return functools.partial(_figure, rows, best.shape[1] + 1)
+
+
+def _figure(rows: dict[str, list[Any]], columns: int) -> "Figure":
+    from matplotlib.figure import Figure
 
     step = SIDE + GAP
-    sheet = Image.new("RGB", (MARGIN[0] + step * (best.shape[1] + 1), MARGIN[1] + step * len(rows)), "white")
+    sheet = Image.new("RGB", (MARGIN[0] + step * columns, MARGIN[1] + step * len(rows)), "white")
     figure = Figure(np.divide(sheet.size, 100).tolist(), dpi=100)
     style: dict[str, Any] = {"transform": None, "fontsize": 8, "va": "center", "parse_math": False}
     for row, (title, pictures) in enumerate(rows.items()):
