@@ -1,4 +1,4 @@
-"""What a model says about itself: the inputs that it takes, and the card that an exported file carries."""
+"""What a model says about itself. `model.signature` is a `Signature`."""
 
 import json
 import math
@@ -179,7 +179,11 @@ class Card:
 
 @dataclass(frozen=True)
 class Signature:
-    """All that a data set needs to know of the model that it is measured with."""
+    """What a model takes and gives.
+
+    Each of its `inputs` has a `name`, `dtype`, `shape` and `axes`, and the first is the main one. `card` holds what was
+    declared, such as `classes`, `preprocess` and `tokenizer`. `n_classes` is the width of a classifier's output.
+    """
 
     inputs: tuple[Input, ...]  # the first is the main one, where noise enters and gradients end
     card: Card = field(default_factory=Card)

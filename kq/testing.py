@@ -1,4 +1,4 @@
-"""Executable contracts, for the authors of metrics and gradient rules."""
+"""Checks for the authors of plugins, with `image_model()`, `image_data()`, `text_model()` and `text_data()` to try."""
 
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -32,15 +32,14 @@ def check_metric(
     data: Dataset | None = None,
     layers: str | Iterable[str] | None = None,
 ) -> Report:
-    """Run a metric on a small model, and raise AssertionError where it breaks the contract. Returns its report.
+    """Run a metric on a small model and return its report, or raise AssertionError where it breaks the contract.
 
-    It must report what it declares, with intervals and reasons, repeat its numbers exactly, give the same numbers in
-    batches of any size, and survive saving. It runs on the CPU, as a GPU's rounding may differ from run to run.
+    It must report what it declares, with intervals, repeat its numbers in batches of any size, and survive saving.
     """
     made = engine.measurements({metric: options})[-1].metric
     is_text = "tokens" in made.needs
     layers = layers or (None if model else ["hidden"] if is_text else ["first", "second"])
-    model = load(model or (text_model() if is_text else image_model()), device="cpu")
+    model = load(model or (text_model() if is_text else image_model()), device="cpu")  # a GPU's rounding varies
     data = data or (text_data() if is_text else image_data())
 
     def run(**keywords: Any) -> Report:

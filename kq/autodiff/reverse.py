@@ -1,4 +1,7 @@
-"""Reverse-mode differentiation: walks a builder's tape backwards, and appends the gradient to it."""
+"""Reverse-mode differentiation: walks a builder's tape backwards, and appends the gradient to it.
+
+kq does this itself, as no maintained library differentiates ONNX with free batch sizes and quantisation.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -33,7 +33,10 @@ FOR_A_LAYERS_SCALE = 100  # samples
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Some samples, ready for the model. What the data set lacks is None."""
+    """Some samples, with their `inputs`, `labels`, `masks`, `concepts`, `ids` and `indices` in `data`.
+
+    What the data lacks is None. A mask is 1 on the object, 0 off it and -1 where undecided.
+    """
 
     inputs: Inputs  # an array for a model with one input, else a dict by name
     labels: np.ndarray | None
@@ -72,7 +75,10 @@ class Batch:
 
 
 class Samples:
-    """What `Dataset.prepare` returns. It never changes afterwards, so threads and processes can share it."""
+    """A data set that is bound to a model, with its `ids`, `labels`, `targets`, `class_names` and `scale`.
+
+    `has` names the annotations that are there. It never changes, so threads can share it.
+    """
 
     def __init__(
         self,
@@ -203,6 +209,7 @@ class Samples:
         return [group[start : start + size] for group in alike.values() for start in range(0, len(group), size)]
 
     def batches(self, size: int, *, seed: int = 0, indices: Iterable[int] | None = None) -> Iterator[Batch]:
+        """The samples, as batches of up to `size`."""
         return (self.batch(group, seed=seed) for group in self.groups(size, indices))
 
     def batch(self, indices: Sequence[int], *, seed: int = 0, context: Context | None = None) -> Batch:

@@ -1,7 +1,6 @@
-"""A small trained network, and scenes that it has never seen: one Fashion-MNIST garment each, off-centre on clutter.
+"""A garment classifier (`MODEL`), a broken int8 copy (`BROKEN_INT8`), and scenes that they have never seen (`SCENES`).
 
-Two faulty copies of it give kq something to find. models/demo.py builds them all.
-NOTICE.txt has the pictures' credit and licence.
+Each scene is one Fashion-MNIST garment on clutter. models/demo.py builds them all, and NOTICE.txt has their licence.
 """
 
 from pathlib import Path

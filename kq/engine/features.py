@@ -59,10 +59,10 @@ class Stored:
 
 
 class Features:
-    """Features with their channels on axis 1, whatever the model's own layout, and zero at padding.
+    """Every sample's features, with their channels on axis 1 and zeros at padding.
 
-    The first use computes all the chosen layers. Any other, such as `model.logits` or the input, comes along if that
-    use asks for it, and takes a pass of its own later.
+    One pass computes all the chosen layers, and any other is computed on request. With `needs=["features"]`,
+    `features[layer]` is a `kq.Stored` of the full values.
     """
 
     def __init__(self, model: Model, data: Samples, layers: list[str], *, keep: bool) -> None:
@@ -93,6 +93,7 @@ class Features:
         return np.sqrt(np.where(variance > 1e-12 * squares / count, variance, 0))  # the rest is float32's rounding
 
     def require_finite(self, *layers: str) -> None:
+        """Raise `kq.Error` if these layers hold NaN or an infinity."""
         self._gather(layers)
         for layer in layers:
             if not np.isfinite(self._pooled[layer]).all():

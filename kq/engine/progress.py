@@ -1,4 +1,7 @@
-"""Tells the user how far a run has come and how long it will take: in log lines, and as a bar on a terminal."""
+"""Tells the user how far a run has come and how long it will take: in log lines, and as a bar on a terminal.
+
+The time left is kq's own estimate. Rich's needs finished work of even cost, and a first batch can take minutes.
+"""
 
 import logging
 import threading

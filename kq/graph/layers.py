@@ -23,7 +23,7 @@ WEIGHTED = axes.CONVOLUTIONS | axes.PRODUCTS | axes.RECURRENCES | {"Loop", "Scan
 
 @dataclass(frozen=True)
 class Layer:
-    """A tensor inside the model, with its samples first. A size that depends on the input's size is None."""
+    """A tensor inside the model, with its `name`, its `shape` (None for a free size) and the roles of its `axes`."""
 
     name: str
     shape: tuple[int | None, ...]

@@ -1,4 +1,8 @@
-"""Replays a model's graph on a builder, for concrete shapes."""
+"""Replays a model's graph on a builder, for concrete shapes.
+
+Gradient rules then see plain tuples, loops unroll, and onnxruntime can plan its memory. The price is a compilation for
+each shape.
+"""
 
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence

@@ -36,11 +36,11 @@ M = TypeVar("M", bound="Model")
 
 
 class Model:
-    """A network that is ready to be measured. `kq.load` makes one.
+    """A network that is ready to be measured, with its `layers`, `signature` and `task`.
 
-    `x` is an array, or a dict or tuple of arrays for several inputs. Every array has its samples first, and any number
-    of them. A layer is given by its name, or by the name of any tensor in the ONNX graph. An `x` of one sample
-    stands for as many copies as a cotangent or a `start` value has rows.
+    `entry`, `logits` and `output` name the input (for text, its embeddings), the scores before any softmax, and the
+    output. `x` is an array with its samples first, or a dict or tuple of them. One sample stands for as many copies as
+    a cotangent or a `start` value has rows.
     """
 
     towers: Towers | None = None  # of a model such as CLIP, of which this is the one that is measured
@@ -229,7 +229,7 @@ class Model:
         return Distortion(self, x, layer, units, **options)
 
     def gradient_method(self, layer: str, *, at: str | None = None, gradients: passes.Gradients = "auto") -> str:
-        """How a layer's gradient is had: "reverse mode", "straight-through" or "forward passes only"."""
+        """How a layer's gradient is found: "reverse mode", "straight-through" or "forward passes only"."""
         key = (layer, at, gradients)
         if key not in self._methods:
             site = self.layer(at or self.entry)

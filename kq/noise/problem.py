@@ -230,7 +230,7 @@ class NoiseProblem(NoiseSolver):
 
     SCALES_CHANNELS: ClassVar[bool] = True
 
-    centred: bool = True
+    centred: bool = True  # the mean's shift is a layer's fixed response to grain, and marks blank areas as kept
     noise: Annotated[float, Range(above=0, below=1)] = 0.1
     alpha: Positive = 1.5
 

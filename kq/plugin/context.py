@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False)
 class Context:
-    """Each piece of work gets one of its own, so runs in one process never hear each other."""
+    """How a metric speaks to the user. Long work calls `expect(seconds)` with the time that it has left."""
 
-    expect: Callable[[float], object] = float  # long work calls this with the seconds that it has left
+    expect: Callable[[float], object] = float
     notes: list[str] = field(default_factory=list)
     gradient_methods: set[str] = field(default_factory=set)  # for the report's provenance
 

@@ -29,10 +29,7 @@ ARGUMENTS = {
 
 @dataclass(eq=False)
 class Metric:
-    """A measure, as `kq.metric` makes it from a function.
-
-    Each stage names the arguments that it wants, and the options as keywords. The engine supplies those and no others.
-    """
+    """What `kq.metric` returns. Its decorators add stages, which take arguments by name as the metric does."""
 
     name: str
     title: str
@@ -61,7 +58,7 @@ class Metric:
         return self._add("summary", function)
 
     def across(self, function: Stage) -> Stage:
-        """Add a stage that gets all the models' results so far as `report`. Its own stand under the last model."""
+        """Add a stage that gets all the models so far as `report`. Its results are listed under the last model."""
         return self._add("across", function)
 
     def verdicts(self, function: Stage) -> Stage:
@@ -116,10 +113,13 @@ def metric(
     version: int = 1,
     name: str | None = None,
 ) -> Callable[[Callable[..., Any]], Metric]:
-    """Make a metric from a function. The first line of its docstring says what the metric tells you.
+    """Make a metric from a function, whose docstring's first line is its title.
 
-    `uses` names the metrics whose results its `across` stage reads. They are measured too. With `default_passes`,
-    it runs where no metric is named. That is about how many forward passes a sample costs, which sets how many it gets.
+    `quantities` and `arrays` declare its results, each with a description, a `kq.Quantity` or a `kq.Array`. `needs` are
+    checked before any work. They may be `labels`, `masks`, `concepts`, `images`, `tokens`, `gradients`, `weight
+    gradients`, `spatial layers` and `features`, or of the task `classifier`, `score`, `errors`, `loss` and
+    `explanation`. `uses` names the metrics that its `across` stage reads. `default_passes`, its cost in forward passes
+    a sample, makes it run when no metric is named.
     """
     needs = (needs,) if isinstance(needs, str) else tuple(needs)  # type: ignore[assignment]
     for need in needs:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Cut:
-    """A layer of a model, its `partner` in the reference, and all else that the reference needs to go on from there."""
+    """A place where the reference can take over from a model. Its `pairs` name all the tensors to hand over."""
 
     layer: str
     partner: str

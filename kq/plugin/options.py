@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Range:
-    """The finite values that an option allows: `Annotated[float, kq.Range(above=0, at_most=1)]`."""
+    """The values that an option allows, as in `Annotated[float, kq.Range(above=0, at_most=1)]`.
+
+    `kq.Positive` is a float above 0, and `kq.Count` a whole number from 1.
+    """
 
     above: float | None = None
     at_least: float | None = None
@@ -41,7 +44,7 @@ Count = Annotated[int, Range(at_least=1)]
 
 
 class Options:
-    """The base of a dataclass whose fields several metrics share. A value given to one of them reaches the others."""
+    """The base of a dataclass of options. A value given to one metric that takes it reaches the others too."""
 
     def resolve(self, model: "Model", data: "Samples", layers: list[str], context: Context) -> Self:
         """Fill in what depends on the model and the data, and refuse what cannot be done. It runs before any work."""

@@ -18,26 +18,34 @@ FEW_HITS = 2  # Wilson's bound is too bold for so few, and Poisson's takes its p
 
 @dataclass(frozen=True)
 class Quantity:
-    """A number that a metric puts in the table."""
+    """A number that a metric puts in the table.
+
+    `better` is "higher" or "lower". Intervals are held within `bounds`. A `baseline` only shows what chance gives, so
+    no finding is drawn from it.
+    """
 
     description: str
     unit: str = ""
     better: Literal["higher", "lower"] | None = None
-    bounds: tuple[float, float] = (-math.inf, math.inf)  # intervals are held inside these
-    baseline: bool = False  # it only shows what chance or position gives, so no finding is drawn from it
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    baseline: bool = False
 
 
 @dataclass(frozen=True)
 class Array:
-    """An array that a metric keeps. A `map` has one value for each sample and input unit, and is drawn over it."""
+    """An array that a metric keeps. A `map` has a value for each sample and unit, and is drawn over the input.
+
+    `log` and `highlight` set its colours, `relative_to` names an option to divide it by, and `captions` an array of
+    texts. One that `shows_inputs` is left out by `keep_inputs=False`.
+    """
 
     description: str
     map: bool = False
-    log: bool = False  # draw it on a logarithmic scale
-    highlight: Literal["high", "low"] = "high"  # the end of the scale that is drawn bright
-    relative_to: str = ""  # an option that holds the scale of its units. It is drawn and compared as a share of that
-    captions: str = "explained"  # an array of one text a sample, if the metric has it, that says what each map explains
-    shows_inputs: bool = False  # it holds parts of the inputs, so `keep_inputs=False` leaves it out
+    log: bool = False
+    highlight: Literal["high", "low"] = "high"
+    relative_to: str = ""
+    captions: str = "explained"
+    shows_inputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,7 @@ class Estimate:
 
     @classmethod
     def undefined(cls, reason: str, n: int = 0) -> Self:
+        """A row without a value, and the reason why."""
         return cls(math.nan, math.nan, math.nan, n, "undefined", reason)
 
     @classmethod
@@ -100,7 +109,7 @@ class Estimate:
 
     @classmethod
     def of_share(cls, hits: float, tries: float, n: int | None = None) -> Self:
-        """A proportion with Wilson's interval, which stays honest at 0 and 1. `n` is by default `tries`."""
+        """A proportion, with Wilson's interval. `n` is by default `tries`."""
         from scipy.special import gammaincinv
 
         if not tries:
@@ -116,7 +125,10 @@ class Estimate:
 
     @classmethod
     def ratio_of_sums(cls, above: np.ndarray, below: np.ndarray, undefined: str) -> Self:
-        """A sample is one draw, however many terms it adds to the totals. `undefined` says why `below` may be 0."""
+        """From each sample's two terms. `undefined` is the reason to give if `below` is all 0.
+
+        A sample counts as one draw, however much it adds to the totals.
+        """
         if not below.any():
             return cls.undefined(undefined, len(above))
         ratio = float(above.sum() / below.sum())
@@ -142,9 +154,10 @@ class Estimate:
 
     @classmethod
     def from_replicates(cls, value: float, replicates: ArrayLike, n: int) -> Self:
-        """From a bootstrap's replicates. Their percentiles are moved out as Student's t asks for `n` samples.
+        """From a bootstrap's replicates on `n` samples.
 
-        If the replicates lie to one side of the value, that is biased, and the interval also reaches the other way.
+        Their percentiles are moved out as Student's t asks. If the replicates lie to one side of the value, that is
+        biased, and the interval also reaches the other way.
         """
         from scipy.special import ndtr
 
@@ -161,13 +174,16 @@ class Estimate:
 
 @dataclass(frozen=True)
 class PerSample:
-    """One value for each sample, NaN where it is undefined, and what else is known of it. A bare array will also do."""
+    """One value for each sample, with its standard `error`, and the `reason` if it is NaN or has not converged.
+
+    `bias` is how far the truth may lie above each value, or below if negative.
+    """
 
     values: ArrayLike
-    error: ArrayLike = math.nan  # each value's own standard error
+    error: ArrayLike = math.nan
     converged: ArrayLike = True
-    reason: ArrayLike = ""  # why a value is undefined, or has not converged
-    bias: ArrayLike = 0.0  # how far the truth may lie above each value, or below if negative. It does not average out
+    reason: ArrayLike = ""
+    bias: ArrayLike = 0.0
 
     def columns(self) -> dict[str, np.ndarray]:
         values = np.asarray(self.values, float)
@@ -176,7 +192,10 @@ class PerSample:
         }
 
     def mean(self, *, may_be_counts: bool = True) -> Estimate:
-        """The mean of the defined values. Its interval comes from their scatter, which includes their own errors."""
+        """The mean of the defined values, as a `kq.Estimate`.
+
+        Its interval comes from their scatter, which includes their own errors.
+        """
         values, error, converged, reason, bias = self.columns().values()
         defined = np.isfinite(values)
         n = int(defined.sum())

@@ -8,17 +8,21 @@ Level = Literal["problem", "doubt", "advice", "fine"]
 
 @dataclass(frozen=True)
 class Verdict:
-    """A finding that calls for a decision, in plain sentences. "fine" says that a check found nothing."""
+    """A finding in plain sentences, at the `level` "problem", "doubt", "advice" or "fine".
+
+    `compared` and `onset` say which model diverges from the reference, and at which layer. `quote` is a part of the
+    evidence that `keep_inputs=False` cuts out. `pictured` names a model whose pictures the page shows beside it.
+    """
 
     text: str
     evidence: str = ""
     next_step: str = ""
     level: Level = "advice"
     metric: str = ""  # the engine fills it in
-    compared: str = ""  # a model, if the verdict says whether and where it diverges from the reference
-    onset: str = ""  # the layer at which that begins
-    quote: str = ""  # a part of the evidence that shows the inputs, which `keep_inputs=False` cuts out
-    pictured: str = ""  # a model. The page shows this metric's pictures of it as evidence
+    compared: str = ""
+    onset: str = ""
+    quote: str = ""
+    pictured: str = ""
 
     @property
     def rank(self) -> int:

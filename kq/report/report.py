@@ -27,7 +27,7 @@ log = logging.getLogger("kq")
 
 
 class Report(Contents):
-    """The results of a run. `table` has every number with its interval and status; `print` shows it by layer."""
+    """A run's `table`, `verdicts` and `notes`, with its `metrics`, `models`, `ids` and `provenance`."""
 
     def value(
         self,

@@ -24,6 +24,7 @@ VERSION: str = ort.__version__
 BUILD = "gpu" if CUDA in ort.get_available_providers() else "cpu"
 GPU_TASKS = 4  # so that some do their arithmetic while one runs. Each keeps its samples in the GPU's memory
 CUDA_OPTIONS = {
+    # CUDA graphs are not captured: that gained 2-4%, and doubled a graph's memory.
     "use_tf32": 0,  # too coarse for small differences of features
     "cudnn_conv_algo_search": "HEURISTIC",  # timing the algorithms is slow, and its winner varies from run to run
     "arena_extend_strategy": "kSameAsRequested",  # each session has an arena, and doubling them all would waste half

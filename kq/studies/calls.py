@@ -50,9 +50,8 @@ def compare(
 ) -> Report:
     """Send the same samples and noise through several models, and set each against the first.
 
-    `layers` are the first model's, and the others' are matched by name, else by depth. `layers`, `data` and
-    `preprocess` may each be a dict by the models' names. `require` takes thresholds, as in
-    "sid.sigma_agreement >= 0.9"; `report.passed` tells whether they were met.
+    `models` is a list or a dict by name, and `layers`, `data` and `preprocess` may be such dicts too. `require` takes
+    thresholds, as in "sid.sigma_agreement >= 0.9".
     """
     sources = by_name(models)
     if len(sources) < 2:
@@ -103,9 +102,8 @@ def timeline(
 ) -> Report:
     """Follow any metrics across a training run.
 
-    `checkpoints` is a folder, which is read in natural order, a list, or `{name: model}`. The first should be the
-    network before training. Files are loaded one at a time, and with `out` a new checkpoint computes only itself.
-    Further keywords go to `kq.load`.
+    `checkpoints` is a folder, a list or a dict by name, and should start with the untrained network. Files are loaded
+    one at a time. Further keywords go to `kq.load`.
     """
     sources = in_order(checkpoints)
     study = Study(

@@ -27,12 +27,11 @@ SAME_VIEW = 0.98  # the correlation of two thumbnails that show the same part of
 
 
 class Study:
-    """Measures each model that is added on the same samples and noise. The first is the reference for the others.
+    """Measures each model that is added, on the same samples and noise. The first is the reference for the others.
 
-    `metrics` is a name, a list, or `{name: options}`. `layers` takes names, globs or any ONNX tensor's name, or a dict
-    of those by model, and is about six block boundaries by default. With `out`, finished work is kept there, so that
-    an interrupted run resumes, and `report` saves there. Without `differences`, each model has only rows of its own,
-    under the first's names for the layers. Without `keep_inputs`, the report shows nothing of the inputs.
+    `metrics` is a name, a list, or `{name: options}`. `layers` takes names or globs, or a dict of those by model. With
+    `out`, the report is saved there, and an interrupted run resumes. `differences=False` leaves out the rows that
+    compare models, and `keep_inputs=False` the copies of the inputs.
     """
 
     def __init__(

@@ -19,9 +19,9 @@ Target = str | int | np.ndarray  # "predicted", "label", or what the task takes:
 
 
 class Aim:
-    """What `model.aim(batch, target)` gives. No pass runs before it is needed.
+    """The scalar to explain of each sample's answer, with its `task`, `weights` and `captions`.
 
-    Where the batch holds one sample, a layer's `values` may have any number of rows.
+    For a batch of one sample, a layer's `values` may have any number of rows.
     """
 
     def __init__(self, task: Task, model: Model, batch: Batch, target: Target) -> None:

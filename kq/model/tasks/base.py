@@ -152,7 +152,7 @@ class Task:
         return answers.var(axis=0, dtype=float)
 
     def response(self, answer: np.ndarray) -> np.ndarray:
-        """What a user sees, such as probabilities."""
+        """What a user sees of the answer, such as probabilities."""
         return answer
 
     def response_gradient(self, answer: np.ndarray, cotangent: np.ndarray, batch: Batch) -> np.ndarray:
