@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
 from nets import graph, pixelwise
+from report.synthetic import report_of, row
 
 import kq
+from kq.metrics.sid import sid
+from kq.report import ModelInfo
 
 SIDE = 32
 
@@ -70,3 +73,23 @@ def test_the_verdict_says_whether_the_object_is_kept():
     text = "(float[N, 1, 8, 8] x) => (float[N, 1, 8, 8] y) { z = Mul(x, sign)  y = LeakyRelu <alpha = 0.3> (z) }"
     reports = (kq.measure(graph(text, sign=[sign]), kq.Dataset(x, masks=masks), "sid") for sign in (1.0, -1.0))
     assert [report.verdicts[0].level for report in reports] == ["fine", "doubt"]
+
+
+def test_the_verdict_is_of_the_last_model_at_its_deepest_layer_with_a_result():
+    def verdicts(*rows):
+        place = {"metric": "sid", "quantity": "excess_concentration"}
+        table = [row(x, model=m, layer=at, status="ok" if x > 0 else "undefined", **place) for m, at, x in rows]
+        models = dict.fromkeys("ab", ModelInfo(["L0", "L1", "L2"]))
+        return [str(x) for x in sid.run("verdicts", {}, report=report_of(table, models=models))]
+
+    [said] = verdicts(("b", "L1", 2), ("b", "L0", 1), ("b", "L2", np.nan), ("a", "L2", 3))
+    assert said.startswith("'b' keeps the object") and "At L1, its excess concentration is 2.00" in said
+    assert not verdicts(("a", "L2", 3), ("b", "L2", np.nan))
+
+
+def test_each_map_is_captioned_with_the_models_answer():
+    model, data = kq.load(kq.demo.MODEL), kq.demo.data(2)
+    report = kq.measure(model, data, {"sid": {"grid": 2}}, layers="stem")
+    scores = model.predict(data.prepare(model.signature).batch([0, 1]).inputs)
+    names = [f"class {kq.demo.CLASSES[number]}" for number in scores.argmax(axis=1)]
+    assert report.array("sid", "answer").tolist() == names and f"answers {names[1]}" in report._repr_html_()

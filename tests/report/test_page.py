@@ -71,6 +71,12 @@ def test_names_stay_text():
     assert report._repr_html_().count("<") == 2
 
 
+def test_a_command_is_set_as_code_and_other_backticks_stay():
+    verdict = kq.Verdict("A fault.", "The word is '`<i>`'.", "Run `kq repair <b>` on it.")
+    text = page(report_of(curve([1]), verdicts=[verdict]))
+    assert "Run <code>kq repair &lt;b&gt;</code> on it." in text and "`&lt;i&gt;`" in text
+
+
 def test_a_map_is_captioned_and_every_declared_array_is_listed():
     declared = {"heat": kq.Array("the evidence", map=True, captions="why"), "why": kq.Array("what each map is for")}
     arrays = {("net", "m", "L0", "heat"): np.ones((2, 3, 3)), ("net", "m", "L0", "why"): np.array(["cat", "dog"])}

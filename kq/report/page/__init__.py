@@ -1,6 +1,7 @@
 """The report as one HTML file that needs no network."""
 
 import math
+import re
 from typing import Any
 
 import jinja2
@@ -20,6 +21,8 @@ from kq.report.tables import cell, counted, footnotes, subject_of, tables_of
 MAP_BYTES, PICTURE_BYTES = 3_500_000, 1_500_000
 MOST_NUMBERS, MOST_NAMES, MOST_ITEMS = 150_000, 5000, 2000
 
+COMMAND = re.compile(r"`(kq[ .][^`]+)`")  # any other backtick may be part of a user's name or word
+
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("kq.report.page"),
     autoescape=True,
@@ -28,6 +31,7 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.filters.update({f.__name__: f for f in (counted, charts.svg, maps.data_uri, maps.photograph, maps.outline)})
+TEMPLATES.filters["split_at_commands"] = COMMAND.split
 
 
 def page(report: Contents, *, framed: bool = False) -> str:
