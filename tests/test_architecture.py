@@ -6,7 +6,7 @@ import pytest
 import kq
 
 PACKAGE = Path(kq.__file__).parent
-# From the top down, as in docs/architecture.md. A part may import from its own tier and from those below it.
+# From the top down, as in docs/contributing.md. A part may import from its own tier and from those below it.
 TIERS = [
     {"__main__", "api", "testing", "cli", "metrics"},
     {"studies", "engine", "report"},

@@ -1,4 +1,5 @@
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ from PIL import Image
 import kq
 from kq import cli, engine
 from kq.cli.shared import Shared
+from kq.plugin import hooks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
@@ -26,6 +28,19 @@ def title(page):
 
 def examples(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def without_numbers(text):
+    return " ".join(re.sub(r"-?\b\d[\d.]*", "0", text).split())
+
+
+def sections(page):
+    return page.read_text().split("\n## ")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def command_lines(page):
@@ -63,16 +78,23 @@ def files(tmp_path_factory):
     model = graph(text, u=rng.normal(size=(8, 3, 3, 3)), v=rng.normal(size=(8, 2)))
     for name in ("model", "float", "int8", "a", "b", "teacher", "student", "checkpoints/1", "checkpoints/2"):
         kq.export(model, folder / f"{name}.onnx", preprocess="imagenet")
+    sales = "".join(f"{i % 2},{('red', 'blue')[i % 3 % 2]},{i % 2 + rng.random()}\n" for i in range(20))
+    (folder / "sales.csv").write_text("sold,colour,price\n" + sales)
+    table = graph("(float[N, 3] x) => (float[N, 2] y) { y = MatMul(x, w) }", w=rng.normal(size=(3, 2)))
+    kq.export(table, folder / "table.onnx")
     return folder
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=title)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    """A page's examples run in order, in one namespace and an empty folder."""
+def test_the_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    """A page's examples run in order, in one namespace and an empty folder. Processors may differ in the digits."""
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for example in examples(page):
         exec(compile(example, str(page), "exec"), namespace)
+    printed = without_numbers(capsys.readouterr().out)
+    for part in "...".join(examples(page, "text")).split("..."):
+        assert without_numbers(part) in printed
 
 
 @pytest.mark.parametrize("line", [line for page in PAGES for line in command_lines(page)])
@@ -93,14 +115,33 @@ def test_the_commands_in_the_text_exist_with_their_options(page):
             parse(name + rest, also=re.findall(r"^def (\w+)", text, re.MULTILINE))
 
 
-def test_the_reference_has_every_public_name_and_every_command_with_its_options():
+def test_the_reference_is_current_and_has_every_public_name():
     text = (ROOT / "docs/reference.md").read_text()
-    options = {max(x.opts, key=len) for command in COMMANDS.values() for x in command.params if x.opts[0][0] == "-"}
-    names = [*(f"kq.{name}" for name in dir(kq)), *(f"kq {name}" for name in COMMANDS), *options]
-    assert [name for name in names if not re.search(rf"{re.escape(name)}\b", text)] == []
+    assert text == runpy.run_path(str(ROOT / "docs/reference.py"))["page"](), "Run python docs/reference.py"
+    assert [name for name in dir(kq) if not re.search(rf"`kq\.{name}\b", text)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=title)
+def test_every_metric_has_a_section_that_names_its_quantities_and_its_own_options():
+    pages = [ROOT / "docs/measures.md", *ROOT.glob("plugins/*/README.md")]
+    missing = []
+    for name, [(_, metric)] in hooks.metrics().items():
+        [(opening, text)] = [(x[0], y) for x in map(sections, pages) for y in x if y.startswith(f"{name}\n")]
+        text = opening + text + "".join(x for x in sections(pages[0]) if x.startswith("The noise problem"))
+        missing += [f"{name}.{x}" for x in [*metric.quantities, *metric.options] if not re.search(rf"`{x}\b", text)]
+    assert missing == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=title)
 def test_the_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [
+        file for folder in ("kq", "plugins", "benchmarks", "models", "tests") for file in (ROOT / folder).rglob("*.py")
+    ]
+    named = {name for file in files for name in re.findall(r"docs/[\w/]+\.md", file.read_text())}
+    assert [name for name in named if not (ROOT / name).exists()] == []

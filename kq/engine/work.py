@@ -14,7 +14,7 @@ import numpy as np
 from kq.engine.outcome import Columns, Outcome
 from kq.errors import Error
 
-FILE = "work/finished.sqlite"  # docs/studies.md defines the format
+FILE = "work/finished.sqlite"  # docs/reports.md defines the format
 SIGNATURE = int.from_bytes(b"kqwk")
 VERSION = 1
 

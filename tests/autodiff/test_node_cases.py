@@ -20,7 +20,7 @@ from kq.graph.load import read
 from kq.graph.trace import Tracer
 from kq.runtime import run_once
 
-MANUAL = Path(__file__).parents[2] / "docs" / "gradients.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "limits.md"
 # Differences cannot confirm these: rounding has no slope, and the straight-through rules have tests of their own.
 ROUNDING = {*STEPS, *(name for name, rule in RULES.items() if rule.function.__module__ == quantised.__name__)}
 TRAINING_OUTPUTS = {"LayerNormalization", "BatchNormalization"}  # their later outputs are statistics for training

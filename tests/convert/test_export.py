@@ -37,7 +37,7 @@ def test_a_missing_framework_gets_its_install_line(monkeypatch):
 
 
 def test_the_manual_gives_the_same_install_lines():
-    manual = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     assert [line for line in INSTALL.values() if line not in manual] == []
 
 
