@@ -20,7 +20,7 @@ from kq.graph.outline import Operator, outline
 from kq.graph.padding import find_padding
 from kq.graph.towers import Towers
 from kq.graph.trace import behind
-from kq.model import passes, tasks
+from kq.model import passes, repeated, tasks
 from kq.model.compiler import Compiled, Compiler, count_of
 from kq.model.feeds import checked_feeds
 from kq.model.linear import LinearUnits, linear_units
@@ -195,6 +195,28 @@ class Model:
         scores, *arrays = compiled(feeds, summed=len(names), blank=passes.COTANGENT)
         gradients = dict(zip([*layers, *names], arrays[len(layers) :], strict=True))
         return passes.Backward(scores, dict(zip(layers, arrays, strict=False)), gradients)
+
+    def backward_each(
+        self,
+        x: Any,
+        cotangents: ArrayLike,
+        *,
+        start: Mapping[str, ArrayLike] | None = None,
+        task: tasks.Task | None = None,
+    ) -> np.ndarray:
+        """`backward`'s gradient by `entry` for each of several cotangents, which share one forward pass.
+
+        The cotangents are (passes, samples, classes), and the result is (passes, samples, *the shape of `entry`).
+        """
+        each, start, task = list(np.asarray(cotangents, np.float32)), start or {}, task or self._as_classifier
+        if len(each) == 1 or self.device.memory:  # from a GPU, what the forward pass keeps would travel to the host
+            return np.stack([self.backward(x, one, start=start, task=task).gradients[self.entry] for one in each])
+        feeds, layers = self._feeds(x, each[0], *start.values()), (task.layer, self._named([self.entry]))
+        there, back = (
+            self.compiler.compile(half(*layers, started=self._named(start), task=task), feeds)
+            for half in (repeated.There, repeated.Back)
+        )
+        return repeated.backward_each(there, back, self._fed(back, self._fed(there, feeds, start), {}, each[0]), each)
 
     @overload
     def gradient(

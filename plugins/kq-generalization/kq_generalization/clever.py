@@ -34,7 +34,7 @@ def clever(
 ) -> dict[str, Any]:
     """How large a change of the input it takes to change the predicted class."""
     samples = batch.data.batches(1, seed=batch.seed, indices=batch.indices)
-    found = [nearest(model, sample, float(norm), radius, rivals, maxima, draws) for sample in samples]
+    found = model.device.map(lambda x: nearest(model, x, float(norm), radius, rivals, maxima, draws), samples)
     margin, lipschitz, error, rival = np.transpose(found)
     with np.errstate(divide="ignore", invalid="ignore"):
         distance = margin / lipschitz
@@ -55,26 +55,31 @@ def nearest(
     centre = model.activations(sample.inputs, model.entry)[model.entry]
     real = model.real_positions(sample.inputs, model.entry)
     real = np.broadcast_to(True if real is None else real, centre.shape)[0]
+    size = int(real.sum())
     scores = model.scores(sample.inputs)[0].astype(float)
-    top, *others = np.argsort(-scores)[: 1 + max(CANDIDATES, rivals)]
+    top, others = np.split(np.argsort(-scores)[: 1 + max(CANDIDATES, rivals)], [1])
 
-    def slopes(points: np.ndarray, classes: Any) -> np.ndarray:
-        cotangent = np.zeros((len(points), len(scores)))
-        cotangent[:, top], cotangent[np.arange(len(points)), classes] = 1, -1
-        gradient = model.backward(sample.inputs, cotangent, start={model.entry: points}).gradients[model.entry]
-        return np.linalg.norm(gradient.reshape(len(points), -1), DUAL[norm], axis=1)
+    def slopes(points: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """Of the margin to each class. `classes` broadcasts to the result's shape, (passes, points)."""
+        marks = np.equal.outer(np.broadcast_to(classes, (len(classes), len(points))), np.arange(len(scores)))
+        cotangents = (np.arange(len(scores)) == top) - marks.astype(np.float32)
+        gradients = model.backward_each(sample.inputs, cotangents, start={model.entry: points})
+        return np.linalg.norm(gradients.reshape(*marks.shape[:2], -1), DUAL[norm], axis=2)
 
-    here = slopes(np.repeat(centre, len(others), axis=0), others)
+    def drawn(number: int) -> np.ndarray:
+        point = centre[0].copy()
+        point[real] += radius * in_ball(sample.rng(0, number), size, norm)
+        return point
+
+    [here] = slopes(np.repeat(centre, len(others), axis=0), others[None])
     margins = scores[top] - scores[others]
     with np.errstate(divide="ignore", invalid="ignore"):
         closest = np.argsort(margins / here)[:rivals]
 
-    found, step = [], max(1, CHUNK_VALUES // centre.size)
-    for chunk in np.split(np.arange(maxima * draws), range(step, maxima * draws, step)):
-        points = np.repeat(centre, len(chunk), axis=0)
-        for point, draw in zip(points, chunk, strict=True):
-            point[real] += radius * in_ball(sample.rng(0, draw), int(real.sum()), norm)
-        found.append([slopes(points, others[k]) for k in closest])
+    numbers, step = np.arange(maxima * draws), max(1, CHUNK_VALUES // centre.size)
+    found = [
+        slopes(np.stack([*map(drawn, part)]), others[closest, None]) for part in np.split(numbers, numbers[step::step])
+    ]
     largest = np.hstack(found).reshape(-1, maxima, draws).max(axis=2).astype(float)
     estimates = [
         (margins[k], np.maximum(end, here[k]), error, others[k])

@@ -1,10 +1,13 @@
 """The norm of the Jacobian of the class probabilities, or of any other answer (Novak et al., 2018)."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import numpy as np
 
 import kq
+
+ROUNDING = 1e-6  # of the largest cotangent. The square of a smaller one is lost in float32
 
 
 @kq.metric(
@@ -20,22 +23,40 @@ def sensitivity(
 ) -> dict[str, Any]:
     """How fast the answer, such as the class probabilities, changes with the input."""
     task, answer = model.task, model.answer(batch.inputs)
-    size = answer[0].size
-    exact = size if size <= passes else passes // 2
-    # The largest entries get a pass each. Random sums of all the others estimate what is left.
-    largest = np.argpartition(-answer.reshape(len(batch), -1), exact - 1, axis=1)[:, :exact]
-    rngs, squares = list(map(batch.rng, range(len(batch)))), np.empty((min(size, passes), len(batch)))
-    for number, square in enumerate(squares):
-        if number < exact:
-            probe = (np.arange(size) == largest[:, number, None]).astype(float)
-        else:
-            probe = np.array([rng.choice([-1.0, 1.0], size) for rng in rngs])
-            np.put_along_axis(probe, largest, 0, axis=1)
-        cotangent = task.response_gradient(answer, probe.reshape(answer.shape), batch)
-        gradient = model.backward(batch.inputs, cotangent, task=task).gradients[model.entry]
-        square[:] = np.square(gradient, dtype=float).reshape(len(batch), -1).sum(axis=1)
-    if exact == size:
+    is_exact = answer[0].size <= passes
+    probes = _probes(answer.reshape(len(batch), -1), batch, passes)
+    cotangents = np.array([task.response_gradient(answer, x.reshape(answer.shape), batch) for x in probes], float)
+    cotangents = _independent(cotangents) if is_exact else cotangents
+    # A confident answer's cotangents are so small that float32 would lose them, or work on them slowly.
+    sizes = np.abs(cotangents).max(axis=tuple(range(2, cotangents.ndim)), keepdims=True)
+    gradients = model.backward_each(batch.inputs, cotangents / np.where(sizes > 0, sizes, 1), task=task)
+    flat = gradients.reshape(len(gradients), len(batch), -1)
+    squares = np.einsum("psv,psv->ps", flat, flat, dtype=float) * sizes.reshape(flat.shape[:2]) ** 2
+    if is_exact:
         return {"jacobian": kq.PerSample(np.sqrt(squares.sum(axis=0)), error=0)}
-    norm = np.sqrt(squares[:exact].sum(axis=0) + squares[exact:].mean(axis=0))
-    error = squares[exact:].std(axis=0, ddof=1) / np.sqrt(passes - exact) / np.maximum(2 * norm, 1e-300)
+    largest, others = np.split(squares, [passes // 2])
+    norm = np.sqrt(largest.sum(axis=0) + others.mean(axis=0))
+    error = others.std(axis=0, ddof=1) / np.sqrt(len(others)) / np.maximum(2 * norm, 1e-300)
     return {"jacobian": kq.PerSample(norm, error)}
+
+
+def _probes(answer: np.ndarray, batch: kq.Batch, passes: int) -> Iterator[np.ndarray]:
+    """The largest entries get a pass each. Random sums of all the others estimate what is left."""
+    size = answer.shape[1]
+    alone = size if size <= passes else passes // 2
+    largest = np.argpartition(-answer, alone - 1, axis=1)[:, :alone]
+    yield from ((np.arange(size) == entries[:, None]).astype(float) for entries in largest.T)
+    if alone < size:
+        rngs = list(map(batch.rng, range(len(batch))))
+        for _ in range(passes - alone):
+            signs = np.array([rng.choice([-1.0, 1.0], size) for rng in rngs])
+            np.put_along_axis(signs, largest, 0, axis=1)
+            yield signs
+
+
+def _independent(cotangents: np.ndarray) -> np.ndarray:
+    """As few as give the same sum of squared gradients. Probabilities add up to 1, so one of theirs is spare."""
+    flat = cotangents.reshape(*cotangents.shape[:2], -1).swapaxes(0, 1)
+    turns, sizes, _ = np.linalg.svd(np.nan_to_num(flat))
+    needed = (sizes > ROUNDING * sizes[:, :1]).sum(axis=1).max(initial=1)
+    return (turns.mT[:, :needed] @ flat).swapaxes(0, 1).reshape(needed, *cotangents.shape[1:])
