@@ -224,7 +224,29 @@ def paired_difference(
     """The mean of the samples' differences. `is_exact` says that equal counts are equal by necessity, not by luck."""
     each = PerSample(np.subtract(own, theirs, dtype=float), reason="one of the two values is undefined")
     span = bounds[1] - bounds[0]
-    return each.mean(may_be_counts=not is_exact and are_whole(own, theirs)).within(-span, span)
+    found = each.mean(may_be_counts=not is_exact and are_whole(own, theirs))
+    if not is_exact and found.n > 1 and are_hits(own, theirs):
+        found = _of_hits(found, *(np.count_nonzero(np.equal(each.values, side)) for side in (1, -1)))
+    return found.within(-span, span)
+
+
+def _of_hits(found: Estimate, wins: int, losses: int) -> Estimate:
+    """Joins the intervals of the shares that are won and lost, as Zou and Donner (2008) do."""
+    won, lost = Estimate.of_share(wins, found.n), Estimate.of_share(losses, found.n)
+    opposed = wins * losses and math.sqrt(wins * losses / (found.n - wins) / (found.n - losses))
+
+    def joined(a: float, b: float) -> float:
+        return math.sqrt(a * a + b * b + 2 * opposed * a * b)
+
+    below, above = (
+        joined(won.value - won.low, lost.high - lost.value),
+        joined(won.high - won.value, lost.value - lost.low),
+    )
+    return replace(found, low=found.value - below, high=found.value + above)
+
+
+def are_hits(*arrays: np.ndarray) -> bool:
+    return all(np.isin(x[np.isfinite(x)], (0, 1)).all() for x in arrays)
 
 
 def are_whole(*arrays: np.ndarray) -> bool:

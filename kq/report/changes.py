@@ -34,6 +34,7 @@ class Parting(NamedTuple):
     layer: str | None  # the first that diverges
     verdict: Verdict
     changes: list[Change]  # of all the samples, the largest first
+    unit: str = "s.d."  # of their sizes
 
     @property
     def most(self) -> list[Change]:
@@ -56,8 +57,10 @@ def _parting(report: Contents, model: str) -> Parting | None:
     rows = _differences(report, model)
     verdict = next((x for x in report.verdicts if x.compared == model), None)
     if verdict and (verdict.onset or verdict.level == "fine" or not rows):
-        changes = _changes(report, rows) or _losses(report, verdict)
-        return Parting(model, verdict.onset or None, verdict, changes)
+        losses = _losses(report, verdict)
+        return Parting(
+            model, verdict.onset or None, verdict, losses or _changes(report, rows), "" if losses else "s.d."
+        )
     return _by_differences(report, rows) if rows else None
 
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kq.plugin.result import paired_difference
 from kq.report.contents import AGREEMENT, Contents
-from kq.report.rows import Line, Row, distinct, grouped, kinds_of, lines_of, writer
+from kq.report.rows import Line, Row, difference_of, distinct, grouped, kinds_of, lines_of, writer
 from kq.report.tables import cell
 
 ROUNDING = 1e-6  # a difference below this share of the values is no change, however consistent
@@ -77,7 +76,7 @@ def _trend(report: Contents, subject: str, line: Line) -> Finding:
     for sign, turn, pick in ((1, "peaks", max), (-1, "is lowest", min)):
         extreme = pick(reversed(sound), key=lambda row: row.value)
         if _order(report, extreme, first) == _order(report, extreme, last) == sign:
-            evidence = f"It is {stated(extreme)}, between {stated(first, last)}.{rest}"
+            evidence = f"It is {stated(extreme)}, against {stated(first, last)}.{rest}"
             return Finding(f"{subject} {turn} at {line.place(extreme)}", evidence, "turn")
     if step := _step(report, last, first):
         rest = f" Sample by sample, the change is {_number(step, line._replace(rows=[step]))}.{rest}"
@@ -132,7 +131,7 @@ def _step(report: Contents, row: Row, other: Row) -> Row | None:
     own, theirs = (report.arrays.get(x[:4], np.empty(0)) for x in (row, other))
     if row.versus or not own.shape == theirs.shape == (len(report.ids),):
         return None
-    found = paired_difference(own, theirs, row.declared.bounds)
+    found = difference_of(row, other, own, theirs)
     return row._replace(value=found.value, low=found.low, high=found.high) if found.n > 1 else None
 
 
@@ -160,7 +159,7 @@ def _where(rows: list[Row], line: Line) -> str:
 
 
 def _stated(row: Row, line: Line) -> str:
-    return _number(row, line) + _at(line.place(row))
+    return _number(row, line) + (f" for {row.item}" if line.axis == "item" else _at(line.place(row)))
 
 
 def _number(row: Row, line: Line) -> str:

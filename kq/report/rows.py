@@ -3,9 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from kq.plugin.result import Quantity, Status
+import numpy as np
+
+from kq.plugin.result import Estimate, PerSample, Quantity, Status, are_hits, paired_difference
 from kq.report.contents import Contents
 
 T = TypeVar("T")
@@ -83,6 +86,21 @@ def lines_of(report: Contents, rows: list[Row]) -> list[Line]:
     if is_series or (len(report.models) > 1 and not any(row.layer for row in rows)):
         return [Line("model", site, own) for site, own in grouped(rows, lambda row: row.site).items()]
     return by_model
+
+
+def difference_of(own: Row, theirs: Row, after: np.ndarray, before: np.ndarray, *, is_exact: bool = False) -> Estimate:
+    """One row less another, from their values for each sample. Pairing cancels only the bias that both have."""
+    bounds = own.declared.bounds
+    found, bias = paired_difference(after, before, bounds, is_exact=is_exact), _bias(own, after) - _bias(theirs, before)
+    span = bounds[1] - bounds[0]
+    return replace(found, low=found.low + min(bias, 0), high=found.high + max(bias, 0)).within(-span, span)
+
+
+def _bias(row: Row, values: np.ndarray) -> float:
+    """How much further the row's interval leans upwards than its samples explain. See `PerSample.bias`."""
+    plain = PerSample(values).mean().within(*row.declared.bounds)
+    lean = (row.low + row.high - 2 * row.value) - (plain.low + plain.high - 2 * plain.value)
+    return 0 if are_hits(values) or not abs(lean) > 1e-9 * abs(row.value) else lean
 
 
 def grouped(things: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

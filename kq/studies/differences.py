@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from kq.data import Samples
-from kq.plugin.result import Estimate, PerSample, Quantity, are_whole, paired_difference
+from kq.plugin.result import Estimate, PerSample, Quantity, are_whole
 from kq.report import AGREEMENT, Report
-from kq.report.rows import Row, grouped, rows_of
+from kq.report.rows import Row, difference_of, grouped, rows_of
 from kq.studies.pairing import Pairs
 
 
@@ -19,10 +19,11 @@ def add_differences(report: Report, model: str, pairs: Pairs, data: Samples, ref
     is_twin = report.models[model].digest == report.models[reference].digest and (
         data is reference_data or data.digests == reference_data.digests
     )
+    in_depth_order = {"": ""} | {layer: pairs[layer] for layer in report.models[model].layers}
     for metric in report.metrics:
         alone = [row for row in rows_of(report, metric, [model, reference]) if not row.versus]
         by_side = grouped(alone, lambda row: (row.model, row.metric, row.layer))
-        for layer, partner in ({"": ""} | pairs).items():
+        for layer, partner in in_depth_order.items():
             sides = [(model, metric, layer), (reference, metric, partner)]
             own, theirs = ({row.quantity: row for row in by_side.get(side, [])} for side in sides)
             both = {name: (row, theirs[name]) for name, row in own.items() if name in theirs}
@@ -52,7 +53,7 @@ def _estimates(
     for name, (own, theirs) in rows.items():
         if name in per_sample:
             after, before = (x[measured] for x in arrays[name])
-            estimate = paired_difference(after, before, own.declared.bounds, is_exact=is_exact)
+            estimate = difference_of(own, theirs, after, before, is_exact=is_exact)
         else:
             estimate = _unpaired(own, theirs, is_exact=is_exact)
         estimates[name] = _no_sounder(estimate, [own, theirs])

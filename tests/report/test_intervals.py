@@ -46,13 +46,21 @@ def test_a_share_at_every_true_rate(tries):
     assert 0.95 < held.mean() < 0.995
 
 
-@pytest.mark.parametrize(("n", "lost", "won"), [(25, 0.02, 0), (25, 0.1, 0.05), (10, 0.3, 0.3), (200, 0.005, 0)])
+@pytest.mark.parametrize(
+    ("n", "lost", "won"), [(25, 0.02, 0), (25, 0.1, 0.05), (10, 0.3, 0.3), (200, 0.005, 0), (6, 0, 0.8), (60, 0.4, 0.1)]
+)
 def test_a_paired_difference_of_hits(n, lost, won):
     def estimate(rng):
         luck = rng.random(n)
         return paired_difference(1.0 * (luck > lost), 1.0 * (luck < 1 - won))
 
     assert coverage(estimate, won - lost) >= 0.92
+
+
+def test_a_plain_gain_in_hits_is_clear_in_few_samples():
+    """The sign test gives seven wins and no loss a chance of 1 in 64."""
+    found = paired_difference(np.ones(8), np.arange(8.0) == 0)
+    assert found.value == 7 / 8 and 0 < found.low < 0.53  # Wilson's bound for the wins alone
 
 
 def test_equal_real_values_differ_by_exactly_nothing():

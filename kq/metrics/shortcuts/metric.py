@@ -20,9 +20,9 @@ Size = Annotated[float, kq.Range(above=0, at_most=0.25)]
 
 @kq.metric(
     quantities={
-        "carry": kq.Quantity("share of other samples that take a class once given its piece", "", "lower", SHARE),
-        "baseline": kq.Quantity("the same for pieces from random places", bounds=SHARE, baseline=True),
-        "likeness": kq.Quantity("how much that class's strongest pieces look alike", bounds=SHARE, baseline=True),
+        "carry": kq.Quantity("share of samples that take a class when its piece is pasted in", "", "lower", SHARE),
+        "baseline": kq.Quantity("carry of pieces from random places", bounds=SHARE, baseline=True),
+        "likeness": kq.Quantity("how much a class's strongest pieces look alike", bounds=SHARE, baseline=True),
     },
     arrays={
         "map": kq.Array("what speaks for the answer, as a share of the sample's peak", map=True),

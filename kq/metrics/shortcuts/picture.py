@@ -1,6 +1,8 @@
 """The worst classes' pieces, in the pictures that they were cut from and enlarged, and each class's mean map."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,14 +21,21 @@ WIDTH, ROW = CHOSEN * (TILE + GAP) + GAP, TITLE + TILE + ZOOM + 2 * GAP
 MAP = (WIDTH - GAP) // MAPS_A_ROW - GAP
 COLOUR_STEP = 8  # the page has little room for photographs in PNG
 FRAME = "#ff3b30"
+Views = tuple[Image.Image, Image.Image]  # the picture with a frame around the piece, and the piece alone
 
 
-def gallery(pieces: Pieces, found: list[Finding], names: list[str], maps: np.ndarray) -> "Figure":
+def gallery(pieces: Pieces, found: list[Finding], names: list[str], maps: np.ndarray) -> Callable[[], "Figure"]:
+    """The data is read now, and the figure is drawn only if somebody looks at it."""
+    each = list(zip(names, found, strict=True))
+    worst = [(name, x) for name, x in each if x.carry.value - x.baseline.value >= CARRIES][:MOST_SHOWN] or each[:1]
+    shown = [(name, one, [_views(pieces, piece) for piece in one.pieces]) for name, one in worst]
+    return functools.partial(_drawn, shown, names, maps)
+
+
+def _drawn(shown: list[tuple[str, Finding, list[Views]]], names: list[str], maps: np.ndarray) -> "Figure":
     from matplotlib import colormaps
     from matplotlib.figure import Figure
 
-    each = list(zip(names, found, strict=True))
-    shown = [(name, x) for name, x in each if x.carry.value - x.baseline.value >= CARRIES][:MOST_SHOWN] or each[:1]
     below = ROW * len(shown) + TITLE
     sheet = Image.new("RGB", (WIDTH, below + math.ceil(len(maps) / MAPS_A_ROW) * (MAP + LABEL + GAP)), "white")
     figure = Figure(np.divide(sheet.size, 100).tolist(), dpi=100)
@@ -34,10 +43,10 @@ def gallery(pieces: Pieces, found: list[Finding], names: list[str], maps: np.nda
     def write(left: int, top: int, text: str, size: int = 13) -> None:
         figure.text(left / WIDTH, 1 - (top + GAP) / sheet.height, text, fontsize=size, va="top", parse_math=False)
 
-    for row, (name, one) in enumerate(shown):
+    for row, (name, one, views) in enumerate(shown):
         write(GAP, row * ROW, f"{name[:24]}: carry {one.carry.value:.0%}, random pieces {one.baseline.value:.0%}")
-        for column, piece in enumerate(one.pieces):
-            (whole, cut), left, top = _views(pieces, piece), GAP + column * (TILE + GAP), row * ROW + TITLE
+        for column, (whole, cut) in enumerate(views):
+            left, top = GAP + column * (TILE + GAP), row * ROW + TITLE
             sheet.paste(whole, (left, top))
             sheet.paste(cut, (left, top + whole.height + GAP))
     write(GAP, below - TITLE, "Each class's mean map")
@@ -50,8 +59,7 @@ def gallery(pieces: Pieces, found: list[Finding], names: list[str], maps: np.nda
     return figure
 
 
-def _views(pieces: Pieces, piece: Piece) -> tuple[Image.Image, Image.Image]:
-    """The picture with a frame around the piece, and the piece alone."""
+def _views(pieces: Pieces, piece: Piece) -> Views:
     picture, corners = Image.fromarray(np.asarray(pieces.data.picture(piece.sample))), pieces.extent(piece).T[:, ::-1]
     whole, cut = _fitted(picture, TILE), picture.crop(tuple((corners * picture.size).round().ravel()))
     ImageDraw.Draw(whole).rectangle((corners * whole.size + [[-2], [1]]).ravel().tolist(), outline=FRAME, width=2)

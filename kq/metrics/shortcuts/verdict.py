@@ -47,11 +47,11 @@ class Suspect(NamedTuple):
         sways = self.carry.value - self.baseline.value >= SWAYS and self.carry.low > self.baseline.value
         return sways and not self.is_text and self.likeness.value >= IDENTICAL
 
-    @property
-    def effect(self) -> str:
+    def effect(self, what: str) -> str:
         return (
-            f"{self.carry.value:.0%} of {self.carry.n} samples of other classes into {self.name!r} "
-            f"[{self.carry.low:.0%}, {self.carry.high:.0%}], against {self.baseline.value:.0%} for random ones"
+            f"Pasted into {self.carry.n} samples of other classes, {what} {self.carry.value:.0%} "
+            f"[{self.carry.low:.0%}, {self.carry.high:.0%}] of them into {self.name!r}, against "
+            f"{self.baseline.value:.0%} for random {'words' if self.is_text else 'pieces'}."
         )
 
     @property
@@ -73,9 +73,9 @@ def verdicts_on(report: kq.Report, model: str) -> Iterator[kq.Verdict]:
         yield from (replace(found[0], pictured=model), *found[1:])
         return
     worst = max(suspects, key=lambda one: one.carry.value - one.baseline.value)
-    evidence = f"The strongest pieces turn {worst.effect}."
+    evidence = worst.effect("the strongest pieces turn")
     if worst.carry.n < FEWEST_HOSTS or worst.carry.value - worst.baseline.value >= CARRIES:
-        yield kq.Verdict(f"{who} may or may not take a shortcut.", evidence, "Give more samples.")
+        yield kq.Verdict(f"{who} may have a shortcut that so few samples cannot show.", evidence, "Give more samples.")
     else:
         yield kq.Verdict(f"{who} shows no small shortcut in these samples.", evidence, level="fine")
 
@@ -86,7 +86,7 @@ def _shortcut(who: str, one: Suspect) -> kq.Verdict:
         quote = f" It is {one.words[0]!r}." if one.words else ""
         return kq.Verdict(
             f"{who} seems to take a shortcut to {one.name!r}: one word decides far more than any other.",
-            f"Pasted in, it turns {one.effect}. It recurs, {seen}.{quote}",
+            f"{one.effect('it turns')} It recurs, {seen}.{quote}",
             "Unless the word truly means that class, take it out of the training texts or add it to every class's.",
             "problem",
             quote=quote,
@@ -94,7 +94,7 @@ def _shortcut(who: str, one: Suspect) -> kq.Verdict:
     how = "decides alone" if one.carries else "sways some answers"
     return kq.Verdict(
         f"{who} seems to take a shortcut to {one.name!r}: one small pattern {how}.",
-        f"Pasted in, its pieces turn {one.effect}. They look alike ({one.likeness.value:.2f} of 1), and lie "
+        f"{one.effect('it turns')} Its copies look alike ({one.likeness.value:.2f}, where 1 is identical), and lie "
         f"{one.place}, {seen}.",
         "Look at them. If they show a mark and not the thing itself, take it out of the training pictures or add it to "
         "every class's.",
@@ -110,7 +110,7 @@ def _real_part(who: str, one: Suspect) -> kq.Verdict:
         why = "Too few samples hold them to tell a shortcut from a real sign of the class."
     return kq.Verdict(
         f"{who} can be swayed by {kind}, but no recurring shortcut stands out.",
-        f"Pasted in, they turn {one.effect}. {why}{quote}",
+        f"{one.effect('they turn')} {why}{quote}",
         "Check that they belong to the class.",
         quote=quote,
     )
