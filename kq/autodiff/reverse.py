@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from kq.errors import Error, listing
-from kq.graph import winograd
 from kq.graph.build import Call, Tensor
 
 # The true gradient of these is zero wherever it exists.
@@ -53,7 +52,7 @@ def backward(y: Tensor, cotangent: Tensor, wrt: Sequence[Tensor], rules: Mapping
     calls, active = path(wrt, y)
     cotangents = {y: cotangent}
     missing = set()
-    start = len(y.op.tape)
+    y.op.exact.update(calls)  # coarser rounding would move some features across a kink
     for call in reversed(calls):
         if call.op_type in STEPS or not any(output in cotangents for output in call.outputs):
             continue
@@ -75,7 +74,6 @@ def backward(y: Tensor, cotangent: Tensor, wrt: Sequence[Tensor], rules: Mapping
         raise NoGradient(
             "No gradient reaches that tensor: the layer does not depend on it, or only through rounding or comparison."
         )
-    winograd.rewrite(y.op, start)
     return [cotangents.get(x) or y.op.zeros(x.shape) for x in wrt]
 
 

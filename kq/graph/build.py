@@ -9,12 +9,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
+from cachetools import LRUCache, cached
 from numpy.typing import ArrayLike, DTypeLike
 
 from kq.graph.load import OPSET
@@ -23,9 +25,10 @@ from kq.runtime import IR_VERSION, Program, run_once
 UNKNOWN = -1  # the size of an axis that depends on the data
 SHAPED_BY_DATA = {"NonZero", "Unique", "NonMaxSuppression"}
 SHAPE_ARGUMENT_SIZE = 64  # no longer constant can be an argument that decides a shape
+MOST_AXES = 8  # nor a longer one of floats, which holds at most a factor for each axis
 # Constants that come from these are worked out without the cost of starting a session.
 IN_NUMPY: dict[str, Callable[..., Any]] = {"Add": np.add, "Mul": np.multiply, "Div": np.divide, "Sqrt": np.sqrt}
-IN_NUMPY["Reshape"] = lambda x, _: x
+IN_NUMPY |= dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Identity"), lambda x, *_: x)
 
 
 def _operator(op_type: str, *, swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -83,7 +86,7 @@ class Tensor:
             raise NotImplementedError("an argument that depends on the input")
         if self.known is None:
             assert self.source is not None
-            if self.source.op_type in IN_NUMPY and self.source.reads[0].dtype.kind == "f":
+            if self.source.op_type in IN_NUMPY and (self.dtype.kind == "f" or self.source.op_type != "Div"):
                 arguments = [x.value for x in self.source.reads]
                 with np.errstate(all="ignore"):
                     self.known = np.asarray(IN_NUMPY[self.source.op_type](*arguments), self.dtype).reshape(self.shape)
@@ -153,6 +156,7 @@ class Builder:
         self.opsets = dict(opsets or {"": OPSET})
         self.tape: list[Call] = []
         self.for_cpu = True  # whether to choose the forms that are quickest there, among those with the same values
+        self.exact: set[Call] = set()  # those that no quicker but coarser arithmetic may replace
         self._names = (f"kq:{number}" for number in itertools.count())
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
@@ -209,6 +213,13 @@ class Builder:
 
     def program(self, outputs: Sequence[Tensor]) -> Program:
         """The graph that computes `outputs`, and nothing else."""
+        calls, leaves = self.behind(outputs)
+        nodes = [call.proto for call in calls]
+        nodes += [onnx.helper.make_node("Identity", [x.name], [f"kq:output{i}"]) for i, x in enumerate(outputs)]
+        return self._assemble(nodes, [f"kq:output{i}" for i in range(len(outputs))], leaves)
+
+    def behind(self, outputs: Sequence[Tensor]) -> tuple[list[Call], list[Tensor]]:
+        """The calls that compute `outputs`, and the inputs and constants that those start from."""
         calls: dict[Call, None] = {}
         leaves: dict[Tensor, None] = {}
         pending = list(outputs)
@@ -219,9 +230,14 @@ class Builder:
             elif tensor.source not in calls:
                 calls[tensor.source] = None
                 pending += tensor.source.reads
-        nodes = [call.proto for call in sorted(calls, key=lambda call: call.number)]
-        nodes += [onnx.helper.make_node("Identity", [x.name], [f"kq:output{i}"]) for i, x in enumerate(outputs)]
-        return self._assemble(nodes, [f"kq:output{i}" for i in range(len(outputs))], leaves)
+        return sorted(calls, key=lambda call: call.number), list(leaves)
+
+    def erase(self) -> None:
+        """Free the tape's constants now. Calls and tensors point at each other, and so would wait for the collector."""
+        for call in self.tape:
+            call.inputs, call.outputs = [], []
+        self.tape.clear()
+        self.exact.clear()
 
     def _assemble(self, nodes: list[onnx.NodeProto], outputs: Iterable[str], leaves: Iterable[Tensor]) -> Program:
         program = Program(onnx.ModelProto(ir_version=IR_VERSION, opset_import=self.opset_ids))
@@ -231,7 +247,8 @@ class Builder:
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         for tensor in leaves:
             if tensor.known is None:
-                graph.input.add(name=tensor.name, type=tensor_type(tensor.shape, tensor.dtype))
+                sizes = [None if size == UNKNOWN else size for size in tensor.shape]
+                graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, _element_type(tensor.dtype), sizes))
             else:
                 program.add_constant(tensor.name, tensor.known)
         return program
@@ -270,25 +287,39 @@ class Builder:
             return []
         if call.op_type.endswith("Pool") and _edge_case(call.attributes) and call.reads[0].is_static:
             return []
-        data = {
-            x.name: onnx.numpy_helper.from_array(x.known, x.name)
-            for x in call.reads
-            if x.known is not None and x.ndim <= 1 and x.size <= SHAPE_ARGUMENT_SIZE
-        }
-        try:
-            inferred = onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(proto.op_type, version, proto.domain),
-                proto,
-                {x.name: tensor_type(x.shape, x.dtype) for x in call.reads} | {"": onnx.TypeProto()},
-                data,
-                opset_imports=self.opset_ids,
-            )
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            return []  # onnxruntime has the last word on whether the node is valid
-        types = [inferred.get(name, onnx.TypeProto()).tensor_type for name in proto.output]
-        if not all(tensor.elem_type for tensor in types):
-            return []
-        return [(_shape(tensor), onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)) for tensor in types]
+        return _inferred(call, self.opset_ids, version)
+
+
+def _likeness(call: Call, _: object, version: int) -> Hashable:
+    """All that the types of a call's outputs depend on. A deep network repeats a few calls many times."""
+    inputs = tuple(x and (x.shape, x.dtype, _may_decide_a_shape(x) and x.value.tobytes()) for x in call.inputs)
+    attributes = tuple(attribute.SerializeToString() for attribute in call.proto.attribute)
+    return call.op_type, version, inputs, attributes, len(call.proto.output)
+
+
+def _may_decide_a_shape(x: Tensor) -> bool:
+    return x.known is not None and x.ndim <= 1 and x.size <= (MOST_AXES if x.dtype.kind == "f" else SHAPE_ARGUMENT_SIZE)
+
+
+@cached(LRUCache(4096), _likeness, threading.Lock())
+def _inferred(
+    call: Call, opsets: list[onnx.OperatorSetIdProto], version: int
+) -> list[tuple[tuple[int, ...], np.dtype]]:
+    proto = call.proto
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(proto.op_type, version, proto.domain),
+            proto,
+            {x.name: tensor_type(x.shape, x.dtype) for x in call.reads} | {"": onnx.TypeProto()},
+            {x.name: onnx.numpy_helper.from_array(x.value, x.name) for x in call.reads if _may_decide_a_shape(x)},
+            opset_imports=opsets,
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return []  # onnxruntime has the last word on whether the node is valid
+    types = [inferred.get(name, onnx.TypeProto()).tensor_type for name in proto.output]
+    if not all(tensor.elem_type for tensor in types):
+        return []
+    return [(_shape(tensor), onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)) for tensor in types]
 
 
 def _edge_case(pooling: Mapping[str, Any]) -> bool:

@@ -33,6 +33,7 @@ class Network:
     """Tries the graph once, so that a model that cannot run is refused before any work."""
 
     notes: tuple[str, ...] = ()  # what the trials found that a reader of the results should know
+    changes: Mapping[str, np.ndarray] = {}  # the constants in which a copy differs from the network that was loaded
 
     def __init__(self, model: ir.Model, example: Mapping[str, tuple[int, ...]] | None = None) -> None:
         for value in model.graph.inputs:
@@ -62,7 +63,7 @@ class Network:
         return twin
 
     def _describe(self, model: ir.Model) -> None:
-        self.model, self.graph = model, model.graph
+        self._loaded, self.input_names = model, [str(value.name) for value in model.graph.inputs]
         self.card = Card.from_json(model.metadata_props.get(CARD_KEY, "{}"))
         main, *others = sorted(map(axes.describe, self.graph.inputs), key=lambda x: axes.is_companion(x.name))
         self._declared = self.card.axes or (axes.of_sound(main) if self.card.sample_rate else ())
@@ -70,6 +71,17 @@ class Network:
         self.outputs = [str(value.name) for value in self.graph.outputs]
         self.nodes = needed(self.graph, self.outputs)
         self._surveys: dict[tuple[int, Shapes], dict[str, Tensor]] = {}
+
+    @functools.cached_property
+    def model(self) -> ir.Model:
+        model = self._loaded.clone() if self.changes else self._loaded
+        for name, array in self.changes.items():
+            model.graph.initializers[name].const_value = ir.tensor(array, name=name)
+        return model
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self.model.graph
 
     def _completed(self, example: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
         """Sound is tried at half a second, and a decoder's text at a length of its own, which shows in the layers."""
@@ -124,11 +136,9 @@ class Network:
 
     def with_constants(self, arrays: Mapping[str, np.ndarray]) -> Self:
         changed = copy.copy(self)
-        vars(changed).pop("digest", None)
-        changed.model = self.model.clone()
-        changed.graph, changed._surveys = changed.model.graph, {}
-        for name, array in arrays.items():
-            changed.graph.initializers[name].const_value = ir.tensor(array, name=name)
+        for name in ("model", "digest"):
+            vars(changed).pop(name, None)
+        changed.changes, changed._surveys = {**self.changes, **arrays}, {}
         return changed
 
     def row_bytes(self, shapes: Shapes) -> int:

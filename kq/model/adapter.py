@@ -21,7 +21,7 @@ from kq.graph.padding import find_padding
 from kq.graph.towers import Towers
 from kq.graph.trace import behind
 from kq.model import passes, repeated, tasks
-from kq.model.compiler import Compiled, Compiler, count_of
+from kq.model.compiler import Compiled, Compiler, Request, count_of
 from kq.model.feeds import checked_feeds
 from kq.model.linear import LinearUnits, linear_units
 from kq.model.positions import Locator, Positions
@@ -91,7 +91,7 @@ class Model:
 
     def given(self, data: Samples) -> Self:
         """The same model, with the task that the data's labels help to settle. Metrics are handed this one."""
-        settled = copy.copy(self)
+        settled = rebuilt(self) if self.compiler.lender else copy.copy(self)
         settled.task = tasks.choose(self, data)
         return settled
 
@@ -123,7 +123,8 @@ class Model:
         names = layer_names(layers)
         start = start or {}
         feeds = self._feeds(self.feeds(x, [*names, *start]) if self.writer else x, *start.values())
-        compiled = self.compiler.compile(passes.Forward(self._named(names), started=self._named(start)), feeds)
+        request = passes.Forward(self._named(names), started=self._named(start))
+        compiled = self.compiler.forward(request, feeds, elastic=not start and self.compiler.stretches(request.layers))
         return dict(zip(names, compiled(self._fed(compiled, feeds, start)), strict=True))
 
     def answer(
@@ -132,7 +133,13 @@ class Model:
         """The output as the task reads it: logits for classes, labels and tokens, and else the values themselves."""
         start, task = start or {}, task or self.task
         feeds = self._feeds(x, *start.values())
-        compiled = self.compiler.compile(passes.Answer(task.layers, self._named(start), task=task), feeds)
+        if not start and self.compiler.stretches(task.layers):
+            values = self.activations(feeds, task.layers)
+            request: Request = passes.Reading(task, tuple(value.shape[1:] for value in values.values()))
+            start = values
+        else:
+            request = passes.Answer(task.layers, self._named(start), task=task)
+        compiled = self.compiler.forward(request, feeds)
         return compiled(self._fed(compiled, feeds, start))[0]
 
     def scores(self, x: Any, *, start: Mapping[str, ArrayLike] | None = None) -> np.ndarray:
@@ -315,14 +322,18 @@ class Model:
         return [name for name in self.trainable or parameters.guessed(graph, self.weights) if name in used]
 
     def with_weights(self, changes: Mapping[str, ArrayLike]) -> Self:
-        """A copy of the model with some weights changed."""
+        """A copy of the model with some weights changed. Such copies share their forward graphs, so each is cheap."""
         arrays = {name: np.array(value, np.float32) for name, value in changes.items()}
         for name, array in arrays.items():
             if name not in self.weights:
                 raise unknown("weight", name, self.weights)
             if array.shape != self.weights[name].shape:
                 raise Error(f"The weight {name!r} has the shape {self.weights[name].shape}, not {array.shape}.")
-        return rebuilt(self, network=self.compiler.network.with_constants(arrays))
+        changed = _on(self, self.compiler.with_weights(arrays))
+        for array in arrays.values():
+            array.flags.writeable = False
+        changed.weights = self.weights | arrays
+        return changed
 
     @functools.cached_property
     def _as_classifier(self) -> tasks.Task:
@@ -358,11 +369,14 @@ class Model:
         return feeds
 
 
-def rebuilt(model: M, *, device: Device | None = None, network: Network | None = None) -> M:
-    """A copy with no graph compiled yet: on another device, or with the same network's other weights."""
-    old, copied = model.compiler, copy.copy(model)
-    copied.compiler = Compiler(network or old.network, old.index, device or old.device, old.rules)
-    copied.writer = model.writer and Writer(copied.compiler, model.writer.decoder)
-    for name in ("weights", "partner"):
-        vars(copied).pop(name, None)
+def rebuilt(model: M, *, device: Device | None = None) -> M:
+    """A copy with no graph compiled yet, on the same device or on another."""
+    old = model.compiler
+    return _on(model, Compiler(old.network, old.index, device or old.device, old.rules))
+
+
+def _on(model: M, compiler: Compiler) -> M:
+    copied = copy.copy(model)
+    copied.compiler, copied.writer = compiler, model.writer and Writer(compiler, model.writer.decoder)
+    vars(copied).pop("partner", None)
     return copied

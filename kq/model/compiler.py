@@ -6,17 +6,20 @@ import gc
 import logging
 import platform
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from cachetools import LRUCache, cached
 
-from kq.autodiff.reverse import Rule
+from kq.autodiff.reverse import QUANTISERS, Rule
 from kq.errors import Error
-from kq.graph.build import Tensor
+from kq.graph import winograd
+from kq.graph.build import UNKNOWN, Tensor
 from kq.graph.decompose import lowerings
+from kq.graph.elastic import is_elastic
 from kq.graph.fusions import NOT_ON_CUDA
 from kq.graph.layers import Layer, LayerIndex
 from kq.graph.lower import LOWERINGS
@@ -27,22 +30,29 @@ from kq.runtime import Device, Feeds, OutOfMemory, Session
 log = logging.getLogger("kq")
 R = TypeVar("R")
 
+FED = "kq:weight:"
 CACHE_BYTES = 1200 * 2**20
-WORKSPACE_BYTES = 100 * 2**20  # a guess at what a session holds besides its weights
+LEAST_WORKSPACE, MOST_WORKSPACE = 2 * 2**20, 100 * 2**20  # a guess at the bytes that a session holds besides weights
 HEAVY_BYTES = 10 * 2**20  # of weights. With fewer, a collection costs more than it frees
 GRAPH_SHARE, CACHE_SHARE = 1 / 8, 1 / 2  # of a GPU's memory. The rest is for the samples that stay on it
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """A session for a fixed number of rows."""
+    """A session, and the number of rows that it runs at a time."""
 
     session: Session
     rows: int
     nbytes: int
+    is_elastic: bool = False  # whether the session takes fewer rows too
+    weights: Feeds = field(default_factory=dict)  # those that the session takes as inputs
 
     def chunks(self, count: int) -> list[np.ndarray]:
         """Row numbers for each run. The last run is filled up by repeating the last row."""
+        if self.is_elastic:
+            return np.array_split(
+                np.arange(count), max(-(-count // self.rows), min(count, self.session.device.threads))
+            )
         padded = np.minimum(np.arange(-(-count // self.rows) * self.rows), count - 1)
         return list(padded.reshape(-1, self.rows))
 
@@ -57,10 +67,10 @@ class Compiled:
         totals: list[np.ndarray] = []
 
         def run(rows: np.ndarray) -> list[np.ndarray]:
-            chunk = {name: take(feeds[name], rows) for name in self.session.inputs}
+            chunk = {name: take(feeds[name], rows) for name in self.session.inputs if name not in self.weights}
             if blank in chunk and (real := rows[-1] - rows[0] + 1) < self.rows:
                 chunk[blank][real:] = 0
-            return self.session.run(chunk)
+            return self.session.run({**chunk, **self.weights})
 
         chunks = self.chunks(count)
         wave = self.session.device.threads if summed else len(chunks)  # a weight's gradient is too large to pile up
@@ -107,22 +117,48 @@ class Compiler:
 
     def __init__(self, network: Network, index: LayerIndex, device: Device, rules: Mapping[str, Rule]) -> None:
         self.network, self.index, self.device, self.rules = network, index, device, rules
+        self.lender: Compiler | None = None  # whose forward graphs this one uses, with its own weights
         self._most_rows = MOST_ROWS
         room = int(device.memory * CACHE_SHARE) or CACHE_BYTES
         # However large the model, a forward and a backward graph fit together.
         cache: LRUCache[Any, Compiled] = LRUCache(room, lambda entry: min(entry.nbytes, room // 2))
-        self._cached = cached(cache, condition=threading.Condition())(self._compile)
+        # Nothing in the cache may hold on to the compiler, so that its sessions go as soon as it does.
+        compile_here = functools.partial(Compiler._compile, weakref.proxy(self))
+        self._cached = cached(cache, condition=threading.Condition())(compile_here)
+
+    def with_weights(self, arrays: Mapping[str, np.ndarray]) -> "Compiler":
+        """Its forward passes feed the new weights to graphs that all such copies share, so they compile nothing.
+
+        A weight that is fed is slower than one that was compiled in. So a run, which is long, compiles its own.
+        """
+        changed = Compiler(self.network.with_constants(arrays), self.index, self.device, self.rules)
+        if not (lender := self.lender or self).rounds:  # onnxruntime's integer kernels need constants
+            changed.lender = lender
+        return changed
+
+    @functools.cached_property
+    def rounds(self) -> bool:
+        return any(node.op_type in QUANTISERS | {"DequantizeLinear"} for node in self.network.nodes)
+
+    @functools.cached_property
+    def _is_elastic(self) -> bool:
+        return not self.device.memory and is_elastic(self.network)  # a GPU's memory is planned by shape
+
+    def stretches(self, layers: Sequence[Layer]) -> bool:
+        """Whether one graph gives these layers for sequences of any length."""
+        return (self.lender or self)._is_elastic and all(layer.batch_axis == 0 for layer in layers)
 
     def compile(self, request: Request, feeds: Feeds, count: int | None = None) -> Compiled:
         """For `count` rows shaped like `feeds`. By default, for as many as those have."""
-        shapes = tuple(feeds[x.name].shape[1:] for x in self.network.inputs)
-        rows = self.rows_for(shapes, count or count_of(feeds))
-        for layer in request.layers:
-            if layer.batch_axis is None:
-                if 1 not in self.network.rows:
-                    raise Error(f"The samples cannot be told apart in {layer.name!r}. Choose a neighbouring layer.")
-                rows = 1
-        return self._cached(request, rows, shapes)
+        return self._cached(request, *self._sizes(request, feeds, count))
+
+    def forward(self, request: Request, feeds: Feeds, *, elastic: bool = False) -> Compiled:
+        """As `compile`, for a request that needs no constant's value and, if `elastic`, no shape."""
+        lender, (rows, shapes) = self.lender or self, self._sizes(request, feeds)
+        fed = {name: x for name, x in self.network.changes.items() if x is not lender.network.changes.get(name)}
+        sizes = (UNKNOWN, tuple((UNKNOWN,) * len(shape) for shape in shapes)) if elastic else (rows, shapes)
+        compiled = lender._cached(request, *sizes, frozenset(fed))
+        return replace(compiled, rows=rows, is_elastic=elastic, weights={FED + name: x for name, x in fed.items()})
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -132,6 +168,7 @@ class Compiler:
     def collect(self) -> None:
         """Free earlier networks of this size. Graphs are cyclic, and their weights do not prompt the collector."""
         if sum(x.const_value.nbytes for x in self.network.graph.initializers.values() if x.const_value) > HEAVY_BYTES:
+            gc.collect()
             _return_freed_memory()
 
     def describe(self, request: Request) -> Sequence[Tensor]:
@@ -142,18 +179,33 @@ class Compiler:
         """How many of `count` rows this device runs at a time."""
         return self.network.rows_for(shapes, min(count, self._most_rows), int(self.device.memory * GRAPH_SHARE))
 
-    def _compile(self, request: Request, rows: int, shapes: Shapes) -> Compiled:
-        compiled = self._build(request, rows, shapes)
-        if compiled.nbytes > 2 * WORKSPACE_BYTES:
+    def _sizes(self, request: Request, feeds: Feeds, count: int | None = None) -> tuple[int, Shapes]:
+        shapes = tuple(feeds[x.name].shape[1:] for x in self.network.inputs)
+        for layer in request.layers:
+            if layer.batch_axis is None:
+                if 1 not in self.network.rows:
+                    raise Error(f"The samples cannot be told apart in {layer.name!r}. Choose a neighbouring layer.")
+                return 1, shapes
+        return self.rows_for(shapes, count or count_of(feeds)), shapes
+
+    def _compile(self, request: Request, rows: int, shapes: Shapes, fed: frozenset[str] = frozenset()) -> Compiled:
+        compiled = self._build(request, Draft(self, rows, shapes, not self.device.memory, fed))
+        if compiled.nbytes > 2 * MOST_WORKSPACE:
             _return_freed_memory()
         return compiled
 
-    def _build(self, request: Request, rows: int, shapes: Shapes) -> Compiled:
-        outputs = request.build(Draft(self, rows, shapes, for_cpu=not self.device.memory))
-        program = outputs[0].op.program(outputs)
-        nbytes = WORKSPACE_BYTES + 2 * sum(array.nbytes for array in program.weights.values())
-        nbytes += rows * self.network.row_bytes(shapes) if self.device.memory else 0
-        return Compiled(Session(program, self.device, shrink=functools.partial(self._shrink, rows)), rows, nbytes)
+    def _build(self, request: Request, draft: "Draft") -> Compiled:
+        outputs = request.build(draft)
+        op, rows = outputs[0].op, draft.rows
+        winograd.rewrite(outputs)
+        program, made = op.program(outputs), [x for call in op.behind(outputs)[0] for x in call.outputs]
+        op.erase()
+        workspace = sum(x.size * x.dtype.itemsize if x.is_static else MOST_WORKSPACE for x in made)
+        nbytes = min(LEAST_WORKSPACE + workspace, MOST_WORKSPACE) + 2 * sum(x.nbytes for x in program.weights.values())
+        if self.device.memory:
+            nbytes += rows * self.network.row_bytes(draft.shapes)
+        shrink = functools.partial(Compiler._shrink, draft.compiler, rows)
+        return Compiled(Session(program, self.device, shrink=shrink), rows, nbytes)
 
     def _shrink(self, rows: int) -> bool:
         """`rows` did not fit. However many threads find that out, the rows are halved once."""
@@ -168,7 +220,6 @@ class Compiler:
 
 def _return_freed_memory() -> None:
     """Compiling copies the weights a few times, and glibc would keep all that was freed, graph after graph."""
-    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -181,6 +232,7 @@ class Draft:
     rows: int
     shapes: Shapes
     for_cpu: bool
+    fed: frozenset[str] = frozenset()  # the weights that are inputs
 
     def trace(
         self, layers: Sequence[Layer], taps: Mapping[str, Tap] | None = None, *, gradient: bool = False
@@ -188,6 +240,13 @@ class Draft:
         table = lowerings(self.compiler.rules) if gradient else LOWERINGS
         table = table if self.for_cpu else {**table, **NOT_ON_CUDA}
         wanted = [layer.tensor for layer in layers]
+        taps = {**{name: functools.partial(_as_input, name) for name in self.fed}, **(taps or {})}
         tracer = self.compiler.network.trace(self.rows, self.shapes, wanted, lowerings=table, taps=taps)
         tracer.op.for_cpu = self.for_cpu
+        if self.compiler.rounds:  # coarser arithmetic would move some values across a quantiser's steps
+            tracer.op.exact.update(tracer.op.tape)
         return tracer
+
+
+def _as_input(name: str, weight: Tensor) -> Tensor:
+    return weight.op.input(FED + name, weight.shape, weight.dtype)

@@ -17,7 +17,7 @@ def checked_feeds(network: Network, x: Any) -> dict[str, np.ndarray]:
 
     A decoder's text may be left out, where the model can write its own.
     """
-    names = [str(value.name) for value in network.graph.inputs]
+    names = network.input_names
     if not isinstance(x, Mapping):
         arrays = x if isinstance(x, tuple) else (x,)
         if len(arrays) > len(names):

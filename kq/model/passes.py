@@ -61,6 +61,24 @@ class Answer(Forward):
 
 
 @dataclass(frozen=True)
+class Reading:
+    """A task's answer from the values of its layers, which have these shapes for one sample."""
+
+    task: "Task"
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return self.task.layers
+
+    def build(self, draft: Draft) -> list[Tensor]:
+        tracer = draft.trace([draft.compiler.index[draft.compiler.network.inputs[0].name]])
+        for layer, shape in zip(self.layers, self.shapes, strict=True):
+            tracer.tensors[layer.tensor] = tracer.op.input(START + layer.tensor, (draft.rows, *shape))
+        return [_answer(tracer, self.task)]
+
+
+@dataclass(frozen=True)
 class StandIn:
     """An array that takes a constant's place on the way back. A graph serves for as long as it is the same object."""
 

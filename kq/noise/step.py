@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from kq.autodiff.reverse import backward, unbroadcast
-from kq.graph import winograd
 from kq.graph.build import Tensor
 from kq.graph.layers import Layer
 from kq.model import Model
@@ -92,7 +91,7 @@ class NoiseStep:
         (sigma, expanded, added), rules = made, draft.compiler.rules
         slope, by_coordinate = backward(features, change * weight if weight else change, [sigma, added], rules)
         [steepness] = backward(expanded, unbroadcast(by_coordinate * by_coordinate, expanded.shape), [sigma], rules)
-        winograd.rewrite(op)
+        op.exact.clear()  # the noise moves features across kinks far more than rounding does
         return [distortion, 2 * sigma * slope, steepness, features]
 
 

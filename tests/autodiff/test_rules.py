@@ -54,24 +54,27 @@ def test_conv_transpose(window, group):
     check_rule("ConvTranspose", normal(2, 2, 4, 3), normal(2, 3 - group, 3, 3), group=group, **window)
 
 
-@pytest.mark.parametrize("size", [(14, 14), (15, 16), (14, 23)])
-def test_winograd(size):
-    model = parse("(float[] x) => (float[] y) { y = Conv<pads=[1,1,1,1]>(x, w) }", w=normal(32, 48, 3, 3))
-    x = normal(2, 48, *size)
-    assert "MatMul" in backward_operators(model, x)
-    check_graph(model, {"x": x}, ["x"])
-
-
-def test_winograd_takes_a_forward_pass_only_when_asked():
+@pytest.mark.parametrize("shape", [(1, 64, 14, 14), (2, 80, 15, 16), (3, 64, 14, 23), (16, 64, 4, 3)])
+def test_winograd_gives_the_direct_convolution(shape):
     text = "(float[] x) => (float[] y) { c = Conv<pads=[1,1,1,1]>(x, w, b) y = Relu(c) }"
-    x = normal(2, 16, 15, 14)
-    source, y = trace(parse(text, w=normal(32, 16, 3, 3), b=normal(32)), x)
-    backward(y, y, [source], RULES)
-    assert "MatMul" not in operators(y)
+    x = normal(*shape)
+    _, y = trace(parse(text, w=normal(96, shape[1], 3, 3), b=normal(96)), x)
     [direct] = evaluate([y], x)
-    winograd.rewrite(y.op)
+    winograd.rewrite([y])
     assert "MatMul" in operators(y)
-    np.testing.assert_allclose(evaluate([y], x)[0], direct, atol=1e-4 * direct.max())
+    np.testing.assert_allclose(evaluate([y], x)[0], direct, atol=1e-5 * direct.max())
+
+
+def test_winograd_leaves_alone_the_pass_that_a_gradient_goes_back_through():
+    x = normal(1, 64, 16, 16)
+    text = "(float[] x) => (float[] y) { c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c) }"
+    source, y = trace(parse(text, w=normal(64, 64, 3, 3)), x)
+    [gradient] = backward(y, y, [source], RULES)
+    [direct] = evaluate([gradient], x)
+    winograd.rewrite([gradient])
+    assert "MatMul" in operators(gradient)
+    assert "MatMul" not in operators(y)
+    np.testing.assert_allclose(evaluate([gradient], x)[0], direct, atol=1e-5 * direct.max())
 
 
 @pytest.mark.parametrize("activation", ["Relu(n)", "Clip(n, zero, six)", "HardSwish(n)", "LeakyRelu(n)", "Mul(n, s)"])

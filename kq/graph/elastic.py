@@ -1,0 +1,18 @@
+"""Whether one compiled forward pass can serve sequences of every length.
+
+Fixed shapes are what make a CNN quick, and what gradient rules need. A forward pass over sentences gains nothing from
+them, and would spend most of its time compiling a graph for each length.
+"""
+
+from kq.graph.lower import LOWERINGS
+from kq.graph.network import Network
+
+# Every other operator that has a lowering needs its shapes, to be run correctly or at all.
+FINE_UNSHAPED = {"CastLike", "Constant", "Conv", "Dropout", "Gather", "Identity", "MatMul", "Shape", "Size", "Slice"}
+
+
+def is_elastic(network: Network) -> bool:
+    main = network.inputs[0]
+    has_free_length = any(size is None and role == "token" for size, role in zip(main.shape, main.axes, strict=True))
+    needs_shapes = any(node.op_type in LOWERINGS.keys() - FINE_UNSHAPED for node in network.nodes)
+    return has_free_length and len(network.rows) > 1 and 1 in network.rows and not needs_shapes
