@@ -1,0 +1,76 @@
+"""Forward passes with other weights, or of other lengths, give the right numbers from graphs that exist already."""
+
+import gc
+import weakref
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnx_text import normal, parse, reference
+
+import kq
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The size of every graph that onnxruntime is given, in bytes."""
+    sizes, original = [], ort.InferenceSession.__init__
+
+    def counted(self, graph, *arguments, **options):
+        sizes.append(len(graph))
+        original(self, graph, *arguments, **options)
+
+    monkeypatch.setattr(ort.InferenceSession, "__init__", counted)
+    return sizes
+
+
+def convolutional(**changes):
+    text = """(float[N, 64, 16, 16] x) => (float[N, 64, 16, 16] y) {
+        c = Conv<pads=[1,1,1,1]>(x, w)
+        n = BatchNormalization(c, scale, shift, shift, scale)
+        y = Relu(n)
+    }"""
+    return parse(text, **{"w": normal(64, 64, 3, 3) / 24, "scale": 1 + normal(64) ** 2, "shift": normal(64)} | changes)
+
+
+def test_new_weights_compile_nothing(compiled):
+    model, x = kq.load(convolutional()), normal(2, 64, 16, 16)
+    changes = [{"w": normal(64, 64, 3, 3, seed=n) / 24, "shift": normal(64, seed=n)} for n in range(1, 4)]
+    expected = [reference(convolutional(**change))(x) for change in changes]
+    model.with_weights(changes[0]).predict(x)
+    compiled.clear()
+    for change, wanted in zip(changes, expected, strict=True):
+        np.testing.assert_allclose(model.with_weights(change).predict(x), wanted, atol=1e-4)
+    assert not compiled
+
+
+def test_a_copy_of_a_copy_has_both_changes_in_every_kind_of_pass():
+    first, second, x = {"w": normal(64, 64, 3, 3, seed=1) / 24}, {"shift": normal(64, seed=2)}, normal(2, 64, 16, 16)
+    changed = kq.load(convolutional()).with_weights(first).with_weights(second)
+    expected = kq.load(convolutional(**first, **second))
+    np.testing.assert_allclose(changed.predict(x), expected.predict(x), atol=1e-4)
+    np.testing.assert_allclose(changed.gradient(x, x), expected.gradient(x, x), atol=1e-4)
+    assert changed.compiler.network.digest == expected.compiler.network.digest
+
+
+def test_one_graph_serves_sentences_of_every_length(compiled):
+    model = kq.load(kq.testing.text_model())
+    table, w1, w2 = (model.weights[name] for name in ("table", "w1", "w2"))
+    compiled.clear()
+    for count, length in [(1, 3), (7, 9), (300, 40)]:
+        ids = np.random.default_rng(length).integers(1, len(table), (count, length))
+        found = model.predict({"input_ids": ids, "attention_mask": np.ones_like(ids)})
+        np.testing.assert_allclose(found, np.tanh(table[ids] @ w1).sum(axis=1) @ w2, atol=1e-3)
+    assert len(compiled) == 1
+
+
+def test_compiled_graphs_go_with_their_model_and_do_not_wait_for_the_collector():
+    model = kq.load(convolutional())
+    gc.disable()
+    try:
+        model.predict(normal(1, 64, 16, 16))
+        compiler = weakref.ref(model.compiler)
+        del model
+        assert compiler() is None
+    finally:
+        gc.enable()
