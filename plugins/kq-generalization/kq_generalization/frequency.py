@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import kq
+from kq_generalization.pairs import products
 
 MOST_SAMPLES = 10_000
 HALVINGS = 10  # of the range of ln(delta), which leaves it within a few per cent
@@ -61,17 +62,17 @@ def gathered(model: kq.Model, data: kq.Samples) -> tuple[np.ndarray, np.ndarray,
     # Products of points that lie far from their origin would lose precision.
     origin, width = np.nan_to_num(points(first)), model.task.truth(first).size
     stored, (targets, responses) = kq.Stored((len(data), origin.size)), np.empty((2, len(data), width), np.float32)
-    for batch in data.batches(model.batch_size(first.inputs)):
-        stored.write(batch.indices, np.where(np.isnan(offsets := points(batch) - origin), 0, offsets))
-        targets[batch.indices] = model.task.truth(batch)
-        responses[batch.indices] = model.task.response(model.answer(batch.inputs))
 
+    def store(indices: list[int]) -> None:
+        offsets = points(batch := data.batch(indices)) - origin
+        offsets[np.isnan(offsets)] = 0
+        stored.write(indices, offsets)
+        targets[indices], responses[indices] = model.task.truth(batch), model.task.response(model.answer(batch.inputs))
+
+    model.device.map(store, data.groups(model.batch_size(first.inputs)))
     distances = np.empty((len(data), len(data)), np.float32)
-    for rows, these in stored.chunks():
-        for others, those in stored.chunks(range(rows[0], len(data))):
-            block = slice(rows[0], rows[-1] + 1), slice(others[0], others[-1] + 1)
-            distances[block] = products = these @ (those if others[0] > rows[0] else these).T
-            distances[block[::-1]] = products.T
+    for rows, columns, block in products(stored):
+        distances[rows, columns] = block
     squares = distances.diagonal().copy()
     distances *= -2
     distances += squares

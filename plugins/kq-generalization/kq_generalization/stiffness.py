@@ -1,16 +1,15 @@
 """Stiffness (Fort et al., 2019): whether a gradient step on one sample also helps another."""
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
 import scipy
 
 import kq
+from kq_generalization.pairs import products
 
-MOST_SAMPLES, MOST_VALUES = 20_000, 2**28
-CHUNK = 500
+MOST_SAMPLES = 20_000
 PAIRS = {"": "all pairs of samples", "_within": "pairs of one class", "_between": "pairs of different classes"}
 
 
@@ -28,48 +27,22 @@ PAIRS = {"": "all pairs of samples", "_within": "pairs of one class", "_between"
     citation="Fort, Nowak, Jastrzebski and Narayanan (2019), Stiffness: a new perspective on generalization",
 )
 def stiffness(
-    model: kq.Model, batch: kq.Batch, seed: int, *, sketch: Annotated[int, kq.Range(at_least=64)] = 32768
+    model: kq.Model, data: kq.Samples, seed: int, *, sketch: Annotated[int, kq.Range(at_least=64)] = 32768
 ) -> dict[str, Any]:
     """Whether learning from one sample helps on the others."""
-    task, names = model.task, model.learned()
-    pulls = task.training_gradient(model.answer(batch.inputs), batch)
-    directions = []
-    for i in range(len(batch)):
-        inputs = batch.inputs
-        own = {name: x[i, None] for name, x in inputs.items()} if isinstance(inputs, dict) else inputs[i, None]
-        gradients = model.backward(own, pulls[i, None], wrt=names, task=task).gradients
-        directions.append(direction(gradients.values(), sketch, seed))
-    return {"_direction": np.stack(directions)}
-
-
-@stiffness.check
-def fits_in_memory(model: kq.Model, data: kq.Samples, *, sketch: int) -> None:
-    if not size(model):
-        raise kq.Error("stiffness needs floating-point weights, and the model has none. Measure it before quantising.")
-    most = min(MOST_SAMPLES, MOST_VALUES // min(sketch, size(model)))
-    if not 3 <= len(data) <= most:
-        raise kq.Error(
-            f"stiffness compares every pair of samples, and takes 3 to {most:,} of them, not {len(data):,}. "
-            f"A smaller sketch allows up to {MOST_SAMPLES:,}."
-        )
-
-
-@stiffness.summary
-def by_class(values: dict[str, np.ndarray], model: kq.Model, data: kq.Samples, *, sketch: int) -> dict[str, Any]:
-    directions, error = values["_direction"], sketch**-0.5 if size(model) > sketch else 1e-30
     has_classes = "classifier" in model.task.offers
     given = data.model_labels() if has_classes else np.zeros(len(data))
     classes, first, labels = np.unique(given, return_index=True, return_inverse=True)
     own = labels[:, None] == np.arange(len(classes))
-    moves = np.count_nonzero(directions, axis=1) > 0
+    stored, moves, error = directions(model, data, sketch, seed)
 
     # For each sample and class, totals over its partners: their number, signs, cosines, and the signs in doubt.
-    totals = np.empty((4, *own.shape))
-    for rows in np.split(np.arange(len(data)), range(CHUNK, len(data), CHUNK)):
-        paired = moves[rows, None] & moves & (rows[:, None] != np.arange(len(data)))
-        cosine = paired * (directions[rows] @ directions.T)
+    totals, numbers = np.zeros((4, *own.shape)), np.arange(len(data))
+    for rows, columns, block in products(stored):
+        paired = moves[rows, None] & moves[columns] & (numbers[rows, None] != numbers[columns])
+        cosine = paired * block
         doubt = (cosine != 0) * scipy.special.erfc(np.abs(cosine) / (error * np.sqrt(2)))
-        totals[:, rows] = [term @ own.astype(float) for term in (paired, np.sign(cosine), cosine, doubt)]
+        totals[:, rows] += [term @ own[columns].astype(float) for term in (paired, np.sign(cosine), cosine, doubt)]
 
     results: dict[str, Any] = {}
     counts, signs, cosines, doubts = totals
@@ -88,30 +61,54 @@ def by_class(values: dict[str, np.ndarray], model: kq.Model, data: kq.Samples, *
     return results
 
 
-def size(model: kq.Model) -> int:
-    return sum(model.weights[name].size for name in model.learned())
+@stiffness.check
+def has_weights(model: kq.Model, data: kq.Samples) -> None:
+    if not model.learned():
+        raise kq.Error("stiffness needs floating-point weights, and the model has none. Measure it before quantising.")
+    if not 3 <= len(data) <= MOST_SAMPLES:
+        raise kq.Error(f"stiffness compares every pair of samples, and takes 3 to {MOST_SAMPLES:,}, not {len(data):,}.")
 
 
-def direction(gradients: Iterable[np.ndarray], sketch: int, seed: int) -> np.ndarray:
-    """At unit length. A long gradient is folded onto `sketch` values, which keeps cosines to 1 / sqrt(sketch)."""
-    whole = np.concatenate([gradient.ravel() for gradient in gradients])
-    if len(whole) > sketch:
-        folded = np.zeros(2 * sketch, np.float32)
-        for start, shift, signs in folding(len(whole), sketch, seed):
-            folded[shift:][: len(signs)] += whole[start : start + sketch] * signs
-        whole = folded[:sketch] + folded[sketch:]
-    return whole / (np.linalg.norm(whole) or np.float32(1))
+def directions(model: kq.Model, data: kq.Samples, sketch: int, seed: int) -> tuple[kq.Stored, np.ndarray, float]:
+    """Each sample's gradient at unit length, whether it has one, and the error that the sketch gives a cosine."""
+    task, names = model.task, model.learned()
+    length = sum(model.weights[name].size for name in names)
+    stored, moves = kq.Stored((len(data), min(length, sketch))), np.empty(len(data), bool)
+    shortened = folding(length, sketch, seed) if length > sketch else np.asarray
+
+    def store(indices: list[int]) -> None:
+        feeds = model.feeds((batch := data.batch(indices)).inputs)
+        pulls = task.training_gradient(model.answer(feeds), batch)
+
+        def store_one(row: int) -> None:
+            sample = {name: x[row, None] for name, x in feeds.items()}
+            gradients = model.backward(sample, pulls[row, None], wrt=names, task=task).gradients.values()
+            way = shortened(np.concatenate([gradient.ravel() for gradient in gradients]))
+            size = np.sqrt(np.square(way).sum())  # a norm by BLAS would wake its threads, which then fight ours
+            moves[indices[row]] = size != 0
+            stored.write([indices[row]], way[None] / (size or 1))
+
+        model.device.map(store_one, range(len(batch)))
+
+    model.device.map(store, data.groups(model.batch_size(data.batch([0]).inputs)))
+    return stored, moves, sketch**-0.5 if length > sketch else 1e-30
 
 
-@functools.lru_cache(maxsize=1)
-def folding(length: int, sketch: int, seed: int) -> list[tuple[int, int, np.ndarray]]:
-    """Where each piece of a gradient starts, where it lands, and its random signs."""
+def folding(length: int, sketch: int, seed: int) -> Callable[[np.ndarray], np.ndarray]:
+    """Folds a long vector onto `sketch` values, which keeps cosines to 1 / sqrt(sketch)."""
     rng, pieces = np.random.default_rng(abs(seed)), []
     for start in range(0, length, sketch):
         count = min(sketch, length - start)
         flips = np.unpackbits(np.frombuffer(rng.bytes(count // 8 + 1), np.uint8), count=count)
         pieces.append((start, int(rng.integers(sketch)), 1 - 2 * flips.view(np.int8)))
-    return pieces
+
+    def fold(whole: np.ndarray) -> np.ndarray:
+        folded = np.zeros(2 * sketch, np.float32)
+        for start, shift, signs in pieces:
+            folded[shift:][: len(signs)] += whole[start : start + sketch] * signs
+        return folded[:sketch] + folded[sketch:]
+
+    return fold
 
 
 def mean(terms: np.ndarray) -> kq.Estimate:

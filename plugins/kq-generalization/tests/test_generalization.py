@@ -120,7 +120,8 @@ def test_the_weibull_fit_finds_the_end_beyond_the_largest_draw():
 
 
 @pytest.mark.parametrize(("sketch", "tolerance"), [(32768, 1e-4), (1024, 0.06)])
-def test_stiffness_is_that_of_torchs_gradients(sketch, tolerance):
+def test_stiffness_is_that_of_torchs_gradients(sketch, tolerance, monkeypatch):
+    monkeypatch.setattr("kq_generalization.pairs.MOST_ROWS", 10)
     gradient = torch.func.grad(lambda weights, x, y: cross_entropy(twin(x, weights), y))
     each = torch.vmap(gradient, (None, 0, 0))(WEIGHTS, torch.tensor(BATCH.inputs), torch.tensor(BATCH.labels).long())
     unit = torch.nn.functional.normalize(torch.cat([g.flatten(1) for g in each.values()], 1)).numpy()
