@@ -24,6 +24,7 @@ class Game:
         self.is_exact = n <= MOST_EXACT or 2**n <= draws * n * (n + 1) // 2
         if self.is_exact:
             self.contexts = np.arange(2**n)
+            self._values = payoff(self.contexts[:, None] & self.players > 0).astype(float)
             sizes = np.bitwise_count(self.contexts)
             self.weights = scipy.special.beta(sizes + 1, n - sizes + 1)
         else:
@@ -34,6 +35,8 @@ class Game:
 
     def value(self, coalitions: np.ndarray) -> np.ndarray:
         """The model runs once for each coalition."""
+        if self.is_exact:
+            return self._values[coalitions]
         distinct, places = np.unique(coalitions, return_inverse=True)
         if new := [x for x in distinct.tolist() if x not in self._known]:
             self._known.update(zip(new, self._payoff(np.array(new)[:, None] & self.players > 0), strict=True))

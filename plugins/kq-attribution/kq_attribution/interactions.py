@@ -53,7 +53,7 @@ def interactions(
 ) -> dict[str, Any]:
     """Which parts of the input matter together, beyond what they do alone."""
     samples = batch.data.batches(1, seed=batch.seed, indices=batch.indices)
-    found = [explain(model, sample, fitted, target, grid, units, groups, orders, draws) for sample in samples]
+    found = model.device.map(lambda x: explain(model, x, fitted, target, grid, units, groups, orders, draws), samples)
     results = {name: np.array([one[name] for one in found]) for name in found[0]}
     strength, precise = results["strength"], results.pop("precise")
     why = np.select(
@@ -138,15 +138,11 @@ def explain(
     aim = model.aim(sample, target)
 
     def payoff(present: np.ndarray) -> np.ndarray:
-        missing, step = (
-            np.zeros((len(present), cells.count), bool),
-            max(1, CHUNK_VALUES // max(x.size, aim.weights.size)),
-        )
+        missing = np.zeros((len(present), cells.count + 1), bool)  # the last is for what lies in no unit
         missing[:, playing] = ~present
-        masked = (
-            np.where(cells.expand(part), absent, x) for part in np.split(missing, range(step, len(missing), step))
-        )
-        return np.concatenate([aim.value(model.entry, part) for part in masked])
+        step = max(1, CHUNK_VALUES // max(x.size, aim.weights.size))
+        parts = (missing[start : start + step].take(cells.index, axis=1) for start in range(0, len(missing), step))
+        return np.concatenate([aim.value(model.entry, np.where(part, absent, x)) for part in parts])
 
     game = Game(payoff, len(playing), draws, sample.rng(0))
     shapley, (pairs, errors) = np.full(cells.count, np.nan), np.full((2, cells.count, cells.count), np.nan)

@@ -39,7 +39,8 @@ def prediction_difference(
 ) -> dict[str, Any]:
     """Which parts of the input tell the model something that their surroundings do not."""
     samples = batch.data.batches(1, seed=batch.seed, indices=batch.indices)
-    falls, captions = zip(*(explain(model, x, fitted, target, grid, draws) for x in samples), strict=True)
+    found = model.device.map(lambda sample: explain(model, sample, fitted, target, grid, draws), samples)
+    falls, captions = zip(*found, strict=True)
     signed = np.array(falls)
     results = maps.described(np.maximum(signed, 0), maps.masks_by_unit(model, batch), "no unit speaks for the answer")
     largest = np.fmax.reduce(signed.reshape(len(signed), -1), axis=1)
@@ -97,11 +98,7 @@ def explain(
 ) -> tuple[np.ndarray, str]:
     ([x], units, [real]), aim, rng = parts_of(model, sample, grid), model.aim(sample, target), sample.rng(0)
     places = scipy.ndimage.value_indices(np.where(real, units.index, units.count), ignore_value=units.count)
-    bounds = bounds_of(real)
-
-    def scalar(values: np.ndarray) -> np.ndarray:
-        read = aim.task.log_odds if aim.task.has_odds else aim.task.explained
-        return read(aim.answer_from(model.entry, as_entry(model, values)), aim.weights)
+    bounds, read = bounds_of(real), aim.task.log_odds if aim.task.has_odds else aim.task.explained
 
     def replaced(numbers: np.ndarray) -> np.ndarray:
         """The draws come in opposite pairs, which makes a linear model's mean exact."""
@@ -111,14 +108,15 @@ def explain(
             noise = rng.standard_normal((-(-draws // 2), len(x), len(inside)))
             noise = np.concatenate([noise, -noise])[:draws]
             copies[:, :, *places[number]] = usual.draws(x[patch].reshape(len(x), -1), inside, noise)
-        return scalar(changed.reshape(-1, *x.shape)).reshape(-1, draws)
+        answers = aim.answer_from(model.entry, as_entry(model, changed.reshape(-1, *x.shape)))
+        return read(answers, aim.weights).reshape(-1, draws)
 
     numbers, step = np.array(list(places)), max(1, CHUNK_VALUES // max(x.size, aim.weights.size) // draws)
     found = np.concatenate([replaced(part) for part in np.split(numbers, range(step, len(numbers), step))], dtype=float)
-    falls = np.full(units.count, np.nan)
+    own, falls = read(aim.answer, aim.weights), np.full(units.count, np.nan)
     if aim.task.has_odds:  # of the mean probability
         yes, no = (scipy.special.logsumexp(scipy.special.log_expit(z), axis=1) for z in (found, -found))
-        falls[numbers] = (scalar(x[None]) - yes + no) / math.log(2)
+        falls[numbers] = (own - yes + no) / math.log(2)
     else:
-        falls[numbers] = scalar(x[None]) - found.mean(axis=1)
+        falls[numbers] = own - found.mean(axis=1)
     return falls.reshape(units.shape), aim.captions[0]

@@ -40,18 +40,10 @@ class Synthesis:
 
     def exciting(self, layer: str, channels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Among the inputs as far from the mean as the samples are: directions, inputs, and each channel's mean."""
-        rng, rows, own = np.random.default_rng(self.seed), np.arange(len(channels)), self.model.layer(layer)
-        offsets = _unit(self._smoothed(rng.standard_normal((len(rows), *self.shape), np.float32)))
-        cotangent = np.zeros_like(self._values(layer, offsets))
-        own.channels_first(cotangent)[rows, channels] = 1
-        for left in np.linspace(1, 0, self.steps, endpoint=False).tolist():
-            way = self._gradient(layer, offsets * self.radius, cotangent)
-            silent = ~way.reshape(len(way), -1).any(axis=1)  # as a ReLU that is off: try elsewhere
-            way[silent] = rng.standard_normal((silent.sum(), *self.shape), np.float32)
-            offsets = _unit(offsets + left * _unit(self._smoothed(way)))
-        reached = own.channels_first(self._values(layer, offsets * self.radius))[rows, channels]
-        made = self.mean + offsets * self.radius
-        return as_entry(self.model, offsets), made, reached.reshape(len(rows), -1).mean(axis=1)
+        parts = np.array_split(channels, min(len(channels), self.model.device.tasks))
+        found = self.model.device.map(lambda part: self._climbed(layer, part), parts)
+        offsets, reached = map(np.concatenate, zip(*found, strict=True))
+        return as_entry(self.model, offsets), self.mean + offsets * self.radius, reached
 
     def matching(self, layer: str) -> tuple[np.ndarray, np.ndarray]:
         """The inputs, and their errors at the layer as a share of the mean input's."""
@@ -69,6 +61,21 @@ class Synthesis:
         offsets = self._smoothed(fitting.adam(slope, start, steps=self.steps, rate=rate)) * self.deviation
         errors = _length(self._values(layer, offsets) - wanted) / np.where(sizes > 0, sizes, np.nan)
         return self.mean + offsets, errors.ravel()
+
+    def _climbed(self, layer: str, channels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The directions, and the means that they reach."""
+        rows, own = np.arange(len(channels)), self.model.layer(layer)
+        rngs = [np.random.default_rng([self.seed, channel]) for channel in channels]
+        offsets = _unit(self._smoothed(np.stack([rng.standard_normal(self.shape, np.float32) for rng in rngs])))
+        cotangent = np.zeros_like(self._values(layer, offsets))
+        own.channels_first(cotangent)[rows, channels] = 1
+        for left in np.linspace(1, 0, self.steps, endpoint=False).tolist():
+            way = self._gradient(layer, offsets * self.radius, cotangent)
+            for row in rows[~way.reshape(len(way), -1).any(axis=1)]:  # as behind a ReLU that is off: try elsewhere
+                way[row] = rngs[row].standard_normal(self.shape, np.float32)
+            offsets = _unit(offsets + left * _unit(self._smoothed(way)))
+        reached = own.channels_first(self._values(layer, offsets * self.radius))[rows, channels]
+        return offsets, reached.reshape(len(rows), -1).mean(axis=1)
 
     def _lacking(self) -> str:
         main = self.model.signature.inputs[0]
