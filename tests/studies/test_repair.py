@@ -40,11 +40,11 @@ def quantise(source, target, form, **options):
     return target
 
 
-def spoilt(path, *scales):
+def spoilt(path, *scales, factor=200):
     model = onnx.load(path)
     for name in scales:
         [tensor] = (x for x in model.graph.initializer if x.name == name)
-        tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(onnx.numpy_helper.to_array(tensor) * 200), name))
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(onnx.numpy_helper.to_array(tensor) * factor), name))
     return model
 
 
@@ -136,6 +136,18 @@ def test_where_every_operator_is_broken_nothing_is_written(files, tmp_path):
     broken = spoilt(files["dynamic"], *(f"w{n}_scale" for n in range(1, 6)))
     report = kq.repair(files["float"], broken, X, out=tmp_path / "out.onnx")
     assert not report.passed and "No repair was found" in str(report) and not list(tmp_path.iterdir())
+
+
+def test_a_repair_that_misses_on_the_held_out_samples_is_chosen_again(files, tmp_path):
+    """Beside a gross fault lies a mild one, which shows more in the held-out samples than in those that choose."""
+    onnx.save(spoilt(files["QDQ"], "w2_scale", factor=1.06), mild := tmp_path / "mild.onnx")
+    models = files["float"], spoilt(mild, "w3_scale"), X
+    first = kq.repair(*models, out=tmp_path / "first.onnx", samples=8, seed=1, tolerance=0.1)
+    tolerance = 0.95 * first.value("repair", "severity", model="repaired")
+    second = kq.repair(*models, out=tmp_path / "second.onnx", samples=8, seed=1, tolerance=tolerance)
+    assert "conv2" not in first.provenance["nodes_to_exclude"] and "chose again" not in str(first)
+    assert "conv2" in second.provenance["nodes_to_exclude"] and "chose again" in str(second.notes)
+    assert second.value("repair", "severity", model="repaired") < tolerance
 
 
 def test_no_file_of_the_user_is_replaced(files, tmp_path):

@@ -1,10 +1,8 @@
 """Mends a quantised model: ranks its quantisers, and puts the few that do the harm back in float."""
 
-import functools
 import logging
 import os
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +13,7 @@ from kq import convert, fitting
 from kq.convert.files import refuse_foreign
 from kq.errors import Error, listing
 from kq.graph import load as graphs
-from kq.graph.hybrid import Hybrid, Quantiser
+from kq.graph.hybrid import Hybrid
 from kq.model import Model, load
 from kq.plugin.context import Context
 from kq.report import Report
@@ -23,7 +21,7 @@ from kq.runtime import Program
 from kq.runtime.plain import plain_session
 from kq.studies.repair.account import Account
 from kq.studies.repair.ranking import rank
-from kq.studies.repair.search import fewest
+from kq.studies.repair.search import Chooser, parts_of
 from kq.studies.repair.trials import Bench, runner
 from kq.studies.study import as_dataset
 
@@ -31,6 +29,11 @@ log = logging.getLogger("kq")
 RANKED_SAMPLES = 32
 FEWEST_SAMPLES = 4
 MARGIN = 0.75  # of the tolerance, to aim at. A choice always looks better on the samples that made it
+ATTEMPTS = 3
+SECOND_LOOK = (
+    "A smaller repair missed the tolerance on the held-out samples, so kq chose again. That makes their figures a "
+    "little optimistic."
+)
 
 
 def repair(
@@ -82,9 +85,10 @@ def repair(
     if not (before.is_healthy(tolerance) and account.judged["quantised"][0].is_healthy(tolerance)):
         account.was_sought = True
         suspects = [hybrid.quantisers[number] for number in account.ranking.suspects]
-        aim = MARGIN * min(tolerance, before.severity.mean())
-        if chosen := _choose(hybrid, bench, suspects, choosing, aim):
-            _deliver(account, chosen, out, overwrite)
+        _mend(account, Chooser(hybrid, bench, suspects, choosing), MARGIN * min(tolerance, before.severity.mean()))
+        if account.chosen:
+            convert.save(account.judged["repaired"][1].to_model(), out, overwrite=overwrite)
+            account.written = out
     return account.report(seed, time.monotonic() - started)
 
 
@@ -120,40 +124,22 @@ def _programs(reference: Any, model: Model, quantised: Any) -> tuple[Program, Pr
     return original, broken
 
 
-def _choose(
-    hybrid: Hybrid, bench: Bench, suspects: list[Quantiser], indices: list[int], aim: float
-) -> list[Quantiser] | None:
-    """A repair removes at most half of the quantisers, and leaves some operator quantised."""
-    operators = {name for name, part in hybrid.parts.items() if part.is_quantised}
-    allowed = range(1, max(1, len(suspects) // 2) + 1)
-    most = max((n for n in allowed if not operators or operators - _parts(suspects[:n])), default=0)
-
-    latest: dict[int, float] = {}
-
-    @functools.cache
-    def suffice(parts: frozenset[str]) -> bool:
-        hardest = sorted(indices, key=lambda i: -latest.get(i, 0))  # these end a hopeless trial soonest
-        trial = bench.trial(runner(hybrid.program(parts)), hardest, give_up=aim)
-        latest.update(zip(hardest, trial.severity, strict=False))
-        outcome = "mended" if trial.is_healthy(aim) else "not yet"
-        log.info(f"With {len(parts)} of {len(hybrid.parts)} parts in float: {outcome}")
-        return trial.is_healthy(aim)
-
-    return fewest(suspects[:most], lambda chosen: suffice(_parts(chosen))) if most else None
-
-
-def _deliver(account: Account, chosen: list[Quantiser], out: Path, overwrite: bool) -> None:
-    """The file itself is judged, in plain onnxruntime and on samples that had no say, before it is handed over."""
-    bench, program = account.bench, account.hybrid.program(_parts(chosen))
-    with TemporaryDirectory() as scratch:
-        convert.save(program.to_model(), draft := Path(scratch, "draft.onnx"))
-        after = bench.trial(plain_session(draft), account.held_out)
-    before = account.judged["quantised"][0]
-    if after.is_healthy(account.tolerance) or after.severity.mean() < before.severity.mean() / 2:
-        convert.save(program.to_model(), out, overwrite=overwrite)
-        account.judged["repaired"], account.chosen, account.written = (after, program), chosen, out
-        account.nodes = account.hybrid.node_names(_parts(chosen))
-
-
-def _parts(quantisers: Sequence[Quantiser]) -> frozenset[str]:
-    return frozenset(name for quantiser in quantisers for name in quantiser.parts)
+def _mend(account: Account, chooser: Chooser, aim: float) -> None:
+    """Each choice is judged as a file, in plain onnxruntime, on the held-out samples. A miss lowers the aim."""
+    best, tolerance = account.judged["quantised"][0].severity.mean() / 2, account.tolerance
+    for attempt in range(ATTEMPTS):
+        if not (chosen := chooser.choose(aim)):
+            return
+        program = account.hybrid.program(parts := parts_of(chosen))
+        with TemporaryDirectory() as scratch:
+            convert.save(program.to_model(), draft := Path(scratch, "draft.onnx"))
+            after = account.bench.trial(plain_session(draft), account.held_out)
+        severity = after.severity.mean()
+        if after.is_healthy(tolerance) or severity < best:
+            best, account.judged["repaired"] = severity, (after, program)
+            account.chosen, account.nodes = chosen, account.hybrid.node_names(parts)
+            if attempt:
+                account.context.note(SECOND_LOOK)
+        if after.is_healthy(tolerance):
+            return
+        aim = MARGIN * chooser.severity(chosen) * min(1, tolerance / (severity or tolerance))

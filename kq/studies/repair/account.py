@@ -22,7 +22,7 @@ from kq.studies.repair.ranking import Ranking
 from kq.studies.repair.trials import Bench, Trial
 
 NAME = "repair"
-TITLE = "The quantised model before and after, on samples that had no say in the repair."
+TITLE = "The quantised model before and after, on samples that were held out from choosing the parts."
 QUANTITIES = {
     "agreement": Quantity("share of the answers that are the reference's", "", "higher", (0, 1)),
     "severity": Quantity("distance from the reference's answer, as a share of that between two samples", "", "lower"),
@@ -63,6 +63,8 @@ class Account:
         arrays["quantised", NAME, "", "ranking"] = np.array(names)
         arrays["quantised", NAME, "", "nodes_to_exclude"] = np.array(self.nodes, str)
         verdict = self._verdict(found, names)
+        if self.nodes:
+            self.context.note(f"To quantise it so with onnxruntime yourself, pass nodes_to_exclude={self.nodes}.")
         quantities = {name: x for name, x in QUANTITIES.items() if any(row["quantity"] == name for row in rows)}
         report = Report(
             rows,
@@ -82,7 +84,7 @@ class Account:
                 "nodes_to_exclude": self.nodes,
                 "requirements": [self._requirement()] if verdict.level == "problem" else [],
             },
-            notes=[*self.bench.data.notes, *self.context.notes],
+            notes=[*self.bench.data.notes, *dict.fromkeys(self.context.notes)],
         )
         report.verdicts = [verdict]
         return report
@@ -114,8 +116,8 @@ class Account:
 
         verb = "goes from" if self.written else "is"
         agreement = f"agreement {verb} {course('agreement', '.1%')}, and " if "agreement" in found["quantised"] else ""
-        evidence = f"On {len(self.held_out)} held-out samples, {agreement}severity {verb} {course('severity', '.2%')}"
-        evidence += f", against a tolerance of {self.tolerance:.2%}."
+        evidence = f"On {len(self.held_out)} held-out samples, {agreement}severity {verb} {course('severity', '.3g')}"
+        evidence += f", against a tolerance of {self.tolerance:g}."
         is_healthy = self.judged[models[-1]][0].is_healthy(self.tolerance)
         if self.written:
             text = f"Wrote {self.written.name}, with {listing(map(str, self.chosen), most=3)} back in float."
@@ -123,9 +125,7 @@ class Account:
             evidence += (
                 f" The size goes from {course('size', '.3g')} MB, and the latency from {course('latency', '.3g')} ms."
             )
-            step = f"To quantise it so yourself, pass nodes_to_exclude={self.nodes}." * bool(self.nodes)
-            if not is_healthy:
-                step = f"Some harm remains: repair again with more samples, or a lower tolerance. {step}".strip()
+            step = "" if is_healthy else "Some harm remains: repair again with more samples, or a lower tolerance."
             return Verdict(text, evidence, step, "advice" if is_healthy else "doubt", NAME)
         if is_healthy and not self.was_sought:
             return Verdict("The quantised model needs no repair, so nothing was written.", evidence, "", "fine", NAME)
