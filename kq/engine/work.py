@@ -13,6 +13,7 @@ import numpy as np
 
 from kq.engine.outcome import Columns, Outcome
 from kq.errors import Error
+from kq.report.privacy import quotes_text
 
 FILE = "work/finished.sqlite"  # docs/reports.md defines the format
 SIGNATURE = int.from_bytes(b"kqwk")
@@ -57,7 +58,7 @@ class Work:
 
     def outcome(self, key: str) -> Outcome | None:
         for rows, arrays in self._read(key):
-            pictures = {name[0]: arrays.pop(name).tobytes() for name in list(arrays) if len(name) == 1}
+            pictures: Any = {name[0]: arrays.pop(name).tobytes() for name in list(arrays) if len(name) == 1}
             return Outcome(rows, arrays, pictures)
         return None
 
@@ -104,7 +105,7 @@ class Work:
 
     def _write(self, key: str, head: Any, arrays: Mapping[Any, np.ndarray]) -> None:
         """A record is a line of JSON, and then each array in the .npy format."""
-        if self._database and key:
+        if self._database and key and (self.keeps_inputs or not any(map(quotes_text, arrays.values()))):
             stream = io.BytesIO()
             stream.write(json.dumps([head, list(arrays)]).encode() + b"\n")
             for array in arrays.values():

@@ -13,6 +13,7 @@ from kq.report.contents import TEXT_COLUMNS, Contents, Preview
 from kq.report.tables import counted
 
 PATH_START = re.compile(r"(?<![\w.:/\\-])(?:file://|[A-Za-z]:)?[/\\]")
+QUOTED_END = re.compile(r"""\s('.*'|".*")$""")
 SEPARATOR = re.compile(r"[/\\]+")
 
 
@@ -65,7 +66,12 @@ def _told_apart(names: list[str]) -> dict[str, str]:
 
 def _showing_inputs(report: Contents) -> list[tuple[str, str, str, str]]:
     names = {(metric, name) for metric, x in report.metrics.items() for name in x.arrays if x.arrays[name].shows_inputs}
-    return [key for key in report.arrays if (key[1], key[3]) in names]
+    return [key for key, array in report.arrays.items() if (key[1], key[3]) in names or quotes_text(array)]
+
+
+def quotes_text(array: np.ndarray) -> bool:
+    """Whether it holds captions such as "the model's text 'Good morning'", which may spell out an input."""
+    return array.dtype.kind == "U" and any(map(QUOTED_END.search, array.ravel().tolist()))
 
 
 def _drawn_on(report: Contents) -> list[Preview]:

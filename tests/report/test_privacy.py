@@ -11,6 +11,7 @@ import onnx
 import pytest
 from matplotlib.figure import Figure
 from nets import graph, linear
+from studies.subjects import installed
 
 import kq
 from kq.report.privacy import without_folders
@@ -55,6 +56,21 @@ def test_the_inputs_can_be_left_out_of_a_run_and_of_a_save(sheet, tmp_path):
     for folder in (tmp_path / "run", tmp_path / "saved"):
         assert files_with(folder, b"secret=5") == files_with(folder, b"\x89PNG") == []
         assert kq.Report.open(folder).array("mapped", "size")[0].tolist() == [1, 5]
+
+
+@kq.metric(quantities={"one": "1"}, arrays={"explained": "what the model heard", "kind": "its class"})
+def transcribed(batch):
+    texts = {"explained": "the model's text 'my secret'", "kind": "class lady's slipper"}
+    return {"one": np.ones(len(batch))} | {name: np.full(len(batch), text) for name, text in texts.items()}
+
+
+@pytest.mark.parametrize("keep_inputs", [True, False])
+def test_a_caption_that_quotes_a_text_counts_as_an_input(sheet, tmp_path, keep_inputs):
+    with installed(transcribed):
+        report = kq.measure(linear(np.eye(2)), sheet, "transcribed", out=tmp_path / "run", keep_inputs=keep_inputs)
+    found = files_with(tmp_path / "run", "my secret".encode("utf-32-le"))
+    assert sorted(found) == ["arrays.npz", "finished.sqlite"] * keep_inputs
+    assert report.array("transcribed", "kind")[0] == "class lady's slipper"
 
 
 def test_no_folder_of_this_machine_goes_into_a_report(sheet, tmp_path):

@@ -30,7 +30,7 @@ ROUNDING = 1e-8  # a squared error this small, against the largest squared Shapl
         "pairs_by_order": "each pair's mean interaction at each of those",
         "groups": "for each group, its benefit and its significance",
         "tree": "for sequences, each merge's start, middle and end positions, and its benefit",
-        "brackets": "for text, the tree as nested brackets",
+        "brackets": kq.Array("for text, the tree as nested brackets", shows_inputs=True),
         "explained": targets.EXPLAINED,
     },
     needs=["explanation"],
