@@ -226,7 +226,7 @@ def paired_difference(
     span = bounds[1] - bounds[0]
     found = each.mean(may_be_counts=not is_exact and are_whole(own, theirs))
     if not is_exact and found.n > 1 and are_hits(own, theirs):
-        found = _of_hits(found, *(np.count_nonzero(np.equal(each.values, side)) for side in (1, -1)))
+        found = _of_hits(found, *(int(np.equal(each.values, side).sum()) for side in (1, -1)))
     return found.within(-span, span)
 
 

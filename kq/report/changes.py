@@ -57,10 +57,9 @@ def _parting(report: Contents, model: str) -> Parting | None:
     rows = _differences(report, model)
     verdict = next((x for x in report.verdicts if x.compared == model), None)
     if verdict and (verdict.onset or verdict.level == "fine" or not rows):
-        losses = _losses(report, verdict)
-        return Parting(
-            model, verdict.onset or None, verdict, losses or _changes(report, rows), "" if losses else "s.d."
-        )
+        if losses := _losses(report, verdict):
+            return Parting(model, verdict.onset or None, verdict, losses, unit="")
+        return Parting(model, verdict.onset or None, verdict, _changes(report, rows))
     return _by_differences(report, rows) if rows else None
 
 

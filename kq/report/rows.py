@@ -137,8 +137,9 @@ def writer(rows: Sequence[Row], digits: int = 3) -> Callable[[float], str]:
     sizes = [abs(row.value) for row in rows if math.isfinite(row.value) and row.value]
     largest = max(sizes, default=1.0)
     decimals = max(0, digits - 1 - math.floor(math.log10(largest)))
-    # Fixed decimals would show the small values of a column that spans magnitudes as 0. About zero, they are 0.
-    spans = any(0 < row.low <= row.high < largest / 10 ** (digits - 1) for row in rows)
+    # Fixed decimals would show the small values of a column that spans magnitudes as 0. That does no harm to a value
+    # whose interval holds 0, or to a tiny distance between two models beside a large one.
+    spans = any(0 < row.low <= row.high < largest / 10 ** (digits - 1) for row in rows if row.relation != "versus")
     if spans or not 1e-3 <= largest < 1e6:
         return lambda number: f"{float(f'{number:.{digits}g}'):zg}"
     return lambda number: f"{number:z.{decimals}f}"

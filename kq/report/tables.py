@@ -111,7 +111,8 @@ def as_text(report: Contents) -> str:
 
 
 def _said(verdict: Verdict) -> str:
-    return _wrap(f"{verdict.level.capitalize()}: {verdict}")
+    finding = _wrap(f"{verdict.level.capitalize()}: {verdict.text} {verdict.evidence}")
+    return "\n".join(filter(None, [finding, _wrap(verdict.next_step, indent="  ")]))
 
 
 def _fitted(table: Table) -> str:
@@ -136,5 +137,6 @@ def _padded(texts: list[str]) -> list[str]:
     return [set_cell_size(text, width) for text in texts]
 
 
-def _wrap(text: str) -> str:
-    return textwrap.fill(printable(text), WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+def _wrap(text: str, indent: str = "") -> str:
+    wrapper = textwrap.TextWrapper(WIDTH, indent, "  ", break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(printable(text))

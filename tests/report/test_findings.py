@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from report.synthetic import curve, report_of, row
 
+from kq import PerSample
 from kq.plugin.result import Quantity
 from kq.report import MetricInfo
 from kq.report.findings import findings_of
@@ -93,3 +94,15 @@ def test_a_small_change_that_the_samples_share_is_found_by_pairing_them(place, h
     assert found(before + rng.normal(0.05, 0.01, 20)).headline == headline
     assert "the change is 0.05" in found(before + 0.05).evidence
     assert found(rng.permutation(before) + 0.05).direction == ""
+
+
+@pytest.mark.parametrize(
+    ("biases", "headline"), [((0, 0), "Q falls"), ((2, 2), "Q falls"), ((0, 2), "Q shows no clear change")]
+)
+def test_a_change_is_not_claimed_where_the_solvers_bias_may_explain_it(biases, headline):
+    first = np.linspace(0.3, 9.1, 12)
+    values = {"L0": first, "L1": first - 1 + 0.1 * np.cos(np.arange(12))}
+    means = (PerSample(x, bias=bias).mean() for x, bias in zip(values.values(), biases, strict=True))
+    rows = [row(x.value, layer=layer, low=x.low, high=x.high) for layer, x in zip(values, means, strict=True)]
+    report = report_of(rows, {("net", "m", layer, "q"): x for layer, x in values.items()}, ids=range(12))
+    assert findings_of(report, rows_of(report, "m"))[0].headline == f"{headline} with depth"

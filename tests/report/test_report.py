@@ -93,8 +93,8 @@ def test_a_report_opens_with_its_five_most_serious_verdicts():
     verdicts = [kq.Verdict(f"Advice {n}.", "Because.", "Do this.") for n in range(4)]
     provenance = {"failures": ["m"], "requirements": [{"requirement": "m.q > 3", "met": False, "detail": "1"}]}
     first, *_, rest, _ = str(report_of(curve([1]), verdicts=verdicts, provenance=provenance)).split("\n\n")
-    assert [line.split(":")[0] for line in first.splitlines()] == ["Problem"] * 2 + ["Advice"] * 3
-    assert rest == "Advice: Advice 3. Because. Do this."
+    assert [line.split(":")[0] for line in first.splitlines() if line[0] != " "] == ["Problem"] * 2 + ["Advice"] * 3
+    assert rest == "Advice: Advice 3. Because.\n  Do this."
     assert str(report_of(curve([1]))).startswith("Advice: Nothing found")
 
 

@@ -224,3 +224,10 @@ def test_a_mistake_is_named_before_any_long_work(arguments, message, monkeypatch
     monkeypatch.setattr("kq.engine.stages.measure", pytest.fail)
     with pytest.raises(kq.Error, match=message):
         kq.compare(**{"models": {"one": stack(), "two": stack()}, "data": scenes(), "metrics": "sid"} | arguments)
+
+
+def test_differences_are_in_depth_order_and_harm_says_which_samples_changed_most():
+    report = kq.compare([kq.demo.MODEL, kq.demo.BROKEN_INT8], kq.demo.data(6), ["harm", level])
+    differences = report.table.query("metric == 'level' and versus != ''")
+    assert list(differences.layer) == report.models["broken_int8"].layers
+    assert report.most_changed().change[0] == report.array("harm", "severity").max()

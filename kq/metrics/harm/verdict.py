@@ -8,7 +8,7 @@ import kq
 
 MATTERS = 0.2  # a block must add this share of the whole harm to be named as its beginning
 MANY = 0.2  # so many changed answers are never healthy, however close the calls were
-SCALE = "100% is as wrong as another sample's answer"
+SCALE = "1 is as wrong as another sample's answer"
 NEXT_STEP = "If it is quantised, `kq repair` puts the harmful parts back in float. Otherwise check the weights there."
 
 
@@ -35,7 +35,7 @@ def verdict_on(report: kq.Report, copy: str, reference: str, tolerance: float) -
     if np.isinf(total):
         size += "Some of its answers are not finite."
     else:
-        size += f"The severity is {severity.value:.2%} ({SCALE}), against a tolerance of {tolerance:.2%}."
+        size += f"The severity is {severity.value:.3g} ({SCALE}), against a tolerance of {tolerance:g}."
     is_hurt = np.isinf(total) or severity.value > tolerance or changed.low > MANY
     if not is_copy:
         text = f"{copy} answers {'otherwise than' if is_hurt else 'much as'} {reference} does."
