@@ -20,6 +20,7 @@ def __getattr__(name: str) -> Any:
     public = {key: x for key, x in vars(importlib.import_module("kq.api")).items() if not key.startswith("_")}
     if name != "__all__" and name not in public:
         raise AttributeError(f"module 'kq' has no attribute {name!r}")
+    globals().update(public)
     return public.get(name, list(public))
 
 

@@ -89,16 +89,21 @@ def conform(sample: np.ndarray, spec: Input, takes_nan: bool = False) -> np.ndar
         )
     if spec.is_image:
         check_pixels(sample.shape)
-    if sample.dtype.kind not in "biuf":
-        raise Error(f"The input {spec.name!r} holds {sample.dtype.name} values. Give real numbers.")
-    if not (np.isfinite(sample) | (takes_nan and np.isnan(sample))).all():
+    return converted(sample, spec, takes_nan)
+
+
+def converted(values: np.ndarray, spec: Input, takes_nan: bool = False) -> np.ndarray:
+    """Any number of samples in the type that the model takes."""
+    if values.dtype.kind not in "biuf":
+        raise Error(f"The input {spec.name!r} holds {values.dtype.name} values. Give real numbers.")
+    if np.isinf(values).any() if takes_nan else not np.isfinite(values).all():
         raise Error(f"The input {spec.name!r} holds NaN or infinity. Replace those values, or remove the sample.")
     with np.errstate(over="ignore", invalid="ignore"):
-        cast = sample.astype(spec.dtype, copy=False)
-    if cast is not sample and not (~np.isinf(cast) if spec.dtype.kind == "f" else cast == sample).all():
+        cast = values.astype(spec.dtype, copy=False)
+    if cast is not values and not (~np.isinf(cast) if spec.dtype.kind == "f" else cast == values).all():
         raise Error(
-            f"The model's input {spec.name!r} is {spec.dtype.name}, which cannot hold these {sample.dtype.name} values "
-            f"({sample.min():g} to {sample.max():g}). Give them as the model takes them."
+            f"The model's input {spec.name!r} is {spec.dtype.name}, which cannot hold these {values.dtype.name} values "
+            f"({values.min():g} to {values.max():g}). Give them as the model takes them."
         )
     return cast
 

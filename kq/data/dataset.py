@@ -168,11 +168,9 @@ class Dataset:
         translation = Translation(signature, self._class_map)
         labels = labels and translation.respelt(labels)
         rows = _kept(total, self._limit or total, labels)
-        ids = [self._ids[row] if self._ids else str(row) for row in rows]
+        ids = list(map(self._ids.__getitem__ if self._ids else str, rows.tolist()))
         labels, concept_names = labels and labels.take(rows), dict(self._concept_names)
-        return Samples(
-            source, rows.tolist(), ids, labels, translation, self._mask_coding, concept_names, notes, threads
-        )
+        return Samples(source, rows, ids, labels, translation, self._mask_coding, concept_names, notes, threads)
 
     @classmethod
     def _open(cls, path: Path, maps: list[Path]) -> tuple[Self, list[str] | None]:

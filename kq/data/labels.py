@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -35,13 +35,16 @@ class Classes:
     def parse(cls, cells: Sequence[str], place: Callable[[int], str]) -> Self:
         """From text. `place` says where a cell stands, for messages."""
         values = {cell: number(cell) for cell in dict.fromkeys(cells)}
-        words = [cell for cell, value in values.items() if value is None]
-        for cell, value in values.items():
-            if cell.lower() in MISSING:
-                raise Unfit(f"{place(cells.index(cell))} has no class ({cell!r}). Fill it in, or remove the sample.")
-            if value is not None and not (value.is_integer() and abs(value) < 2**53):
-                raise Unfit(f"{place(cells.index(cell))} is {cell}, which is no class number or name.")
-        return cls.ranked(cells) if words else cls(np.array([values[cell] for cell in cells], np.int64))
+        if gaps := [cell for cell in values if cell.lower() in MISSING]:
+            raise Unfit(f"{place(cells.index(gaps[0]))} has no class ({gaps[0]!r}). Fill it in, or remove the sample.")
+        numbered = cls.numbered(np.array([values[cell] or 0 for cell in cells]), place)
+        return cls.ranked(cells) if None in values.values() else numbered
+
+    @classmethod
+    def numbered(cls, values: np.ndarray, place: Callable[[int], str]) -> Self:
+        if len(odd := np.flatnonzero((np.rint(values) != values) | (np.abs(values, dtype=float) >= 2**53))):
+            raise Unfit(f"{place(odd[0])} is {values[odd[0]]}, which is no class number or name.")
+        return cls(values.astype(np.int64))
 
     @classmethod
     def ranked(cls, cells: Sequence[str]) -> Self:
@@ -108,7 +111,7 @@ class Labels:
 
     classes: Classes | str
     targets: Targets | str
-    texts: tuple[str, ...] = ()  # as they were written, where each sample has one cell
+    cells: np.ndarray = field(default_factory=lambda: np.empty(0))  # as they were given, where each sample has one
 
     @classmethod
     def lacking(cls, reason: str) -> Self:
@@ -138,21 +141,24 @@ class Labels:
             return cls(classes, attempt(_finite, array, tuple(map(str, () if names is None else names)), place))
         if array.ndim == 2 or (array.dtype == object and any(map(_is_list, array))):
             return cls("The labels are lists, and not one class a sample.", attempt(Targets.of_lists, array, names))
+        if array.dtype.kind in "biuf" and array.size and np.isfinite(array).all():
+            classes = attempt(lambda: Classes.numbered(array, place).named(names))
+            return cls(classes, _finite(array[:, None], header, place), array)
         cells = [as_text(cell) for cell in array.tolist()]
-        classes, texts = attempt(lambda: Classes.parse(cells, place).named(names)), tuple(cells)
+        classes = attempt(lambda: Classes.parse(cells, place).named(names))
         if all_numbers(cells):
             values = array if array.dtype.kind in "biuf" else np.array(list(map(number, cells)), float)
-            return cls(classes, attempt(_finite, values[:, None], header, place), texts)
+            return cls(classes, attempt(_finite, values[:, None], header, place), array)
         if names is None and any(map(_SEPARATOR.search, set(cells))):
-            return cls(classes, attempt(Targets.of_lists, cells), texts)
-        return cls(classes, classes if isinstance(classes, str) else "The labels are names, and not numbers.", texts)
+            return cls(classes, attempt(Targets.of_lists, cells), array)
+        return cls(classes, classes if isinstance(classes, str) else "The labels are names, and not numbers.", array)
 
     @classmethod
     def of_folders(cls, cells: Sequence[str]) -> Self:
         numbered = all(cell.isdecimal() and len(cell) < 16 for cell in cells)
         found = cls.of(cells) if numbered else cls(Classes.ranked(cells), "The labels are class folders.")
         assert isinstance(found.classes, Classes)
-        return replace(found, classes=replace(found.classes, folders=tuple(sorted(set(cells)))), texts=())
+        return replace(found, classes=replace(found.classes, folders=tuple(sorted(set(cells)))), cells=np.empty(0))
 
     @classmethod
     def in_sheet(cls, sheet: Sheet, columns: list[int], name_column: int | None, rows: Sequence[int]) -> Self:
@@ -177,7 +183,7 @@ class Labels:
                 classes = f"{place(cells.index(words[0]))} is {words[0]!r}, among numbers. Use numbers or names."
             elif name_column is not None and not classes.alphabetical:
                 classes = attempt(classes.named_in, sheet.column(name_column), sheet.name)
-        return cls(classes, numbers if all_numbers(cells) else found.targets, found.texts).take(
+        return cls(classes, numbers if all_numbers(cells) else found.targets, found.cells).take(
             np.searchsorted(kept, rows)
         )
 
@@ -186,14 +192,17 @@ class Labels:
 
     def count(self) -> int | None:
         counts = (len(form.values) for form in (self.classes, self.targets) if not isinstance(form, str))
-        return next(counts, len(self.texts) or None)
+        return next(counts, len(self.cells) or None)
+
+    def texts(self) -> list[str]:
+        return [as_text(cell) for cell in self.cells.tolist()]
 
     def take(self, rows: np.ndarray) -> Self:
         classes, targets = self.classes, self.targets
         return type(self)(
             classes if isinstance(classes, str) else replace(classes, values=classes.values[rows]),
             targets if isinstance(targets, str) else replace(targets, values=targets.values[rows]),
-            self.texts and tuple(self.texts[row] for row in rows),
+            self.cells[rows] if len(self.cells) else self.cells,
         )
 
 

@@ -1,6 +1,5 @@
 """What the values in a set of masks or concept maps mean."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -29,12 +28,12 @@ class Legend:
     white: int = 255
 
     @classmethod
-    def read(cls, maps: Rows, kind: str, rows: Sequence[int], coding: str | None) -> Self:
+    def read(cls, maps: Rows, kind: str, rows: np.ndarray, coding: str | None) -> Self:
         """From a fixed part of the set. The other `rows` in use may add values, but not change the meaning of any."""
         deciding = scattered(len(maps), DECIDING_MAPS)
         counts = [_counts(maps[i], kind) for i in deciding]
         first, old = cls.of(counts, kind, coding), np.array(sorted(set().union(*counts)), int)
-        whole = cls.of(counts + [_counts(maps[i], kind) for i in set(rows).difference(deciding)], kind, coding)
+        whole = cls.of(counts + [_counts(maps[i], kind) for i in np.setdiff1d(rows, deciding)], kind, coding)
         if (first.decode(old) != whole.decode(old)).any():
             raise _in_doubt(kind, "hold a few values that change the meaning of the others")
         return whole

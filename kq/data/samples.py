@@ -4,15 +4,15 @@ import copy
 import functools
 import hashlib
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
-from kq.data import sounds, tokens
+from kq.data import hashes, sounds, tokens
 from kq.data.arrays import scattered
 from kq.data.boxes import Objects
 from kq.data.categories import captions, units_of
@@ -23,7 +23,7 @@ from kq.data.legend import Legend
 from kq.data.preprocess import Choice
 from kq.data.sequences import Padder
 from kq.data.sources import Sample, Source
-from kq.data.survey import Survey, digest, naming
+from kq.data.survey import Survey, naming
 from kq.errors import Error, listing
 from kq.plugin.context import Context
 from kq.signature import Inputs
@@ -83,7 +83,7 @@ class Samples:
     def __init__(
         self,
         source: Source,
-        rows: list[int],
+        rows: np.ndarray,
         ids: list[str],
         labels: Labels | None,
         translation: Translation,
@@ -95,8 +95,7 @@ class Samples:
         """`rows` are the source's samples that are in use."""
         forms = {"labels": labels.classes, "targets": labels.targets} if labels else {}
         self._lacks = {kind: form for kind, form in forms.items() if isinstance(form, str)}
-        self._texts = list(labels.texts) if labels and source.signature.card.writes else []
-        self._cut = {name for name, row in zip(ids, rows, strict=True) if source.is_cut(row)}
+        self._texts = labels.texts() if labels and source.signature.card.writes else []
         if len(self._lacks) == 2 and not self._texts:
             notes.append(f"The labels are left aside. {self._lacks['labels']}")
         self._classes = classes = labels.classes if labels and isinstance(labels.classes, Classes) else None
@@ -115,8 +114,9 @@ class Samples:
         self._legends = {kind: Legend.read(maps, kind, rows, mask_coding) for kind, maps in source.maps.items()}
         survey = Survey(source, rows, ids, self._padder, threads)
         self.shapes, self.scale, self.channel_scales = survey.shapes, survey.scales.scale(), survey.scales.by_channel()
-        meaning = digest([], self._legends, self.target_names, translation.class_map)
-        self.digests = [digest([], content, meaning, self._label(i)) for i, content in enumerate(survey.contents)]
+        self._kinds = survey.kinds
+        meaning = self._legends, self.target_names, translation.class_map
+        self.digests = hashes.of_rows({"content": survey.contents, **self._truths()}, meaning).tolist()
         notes += survey.notes + [note for legend in self._legends.values() for note in legend.notes]
         ranked = classes and classes.alphabetical and len(classes.names) == self.signature.n_classes
         if ranked and not (model_classes(self.signature) or translation.class_map):
@@ -149,7 +149,7 @@ class Samples:
         return self._texts
 
     def require_whole(self, user: str) -> None:
-        if cut := [name for name in self.ids if name in self._cut]:
+        if cut := [name for name, row in zip(self.ids, self._rows.tolist(), strict=True) if self._source.is_cut(row)]:
             raise Error(
                 f"{user} needs whole recordings, and the model hears only the start of {listing(cut, most=3)}. Split "
                 "them, each part with its own text."
@@ -203,29 +203,30 @@ class Samples:
 
     def groups(self, size: int, indices: Iterable[int] | None = None) -> list[list[int]]:
         """Lists of up to `size` samples that can share a batch."""
-        alike = defaultdict(list)
-        for i in range(len(self)) if indices is None else indices:
-            alike[self.shapes[i]].append(int(i))
-        return [group[start : start + size] for group in alike.values() for start in range(0, len(group), size)]
+        chosen = np.arange(len(self)) if indices is None else _as_indices(indices)
+        kinds = self._kinds[chosen]
+        alike = (chosen[kinds == kind].tolist() for kind in pd.unique(kinds))
+        return [group[start : start + size] for group in alike for start in range(0, len(group), size)]
 
     def batches(self, size: int, *, seed: int = 0, indices: Iterable[int] | None = None) -> Iterator[Batch]:
         """The samples, as batches of up to `size`."""
         return (self.batch(group, seed=seed) for group in self.groups(size, indices))
 
     def batch(self, indices: Sequence[int], *, seed: int = 0, context: Context | None = None) -> Batch:
-        indices = [int(i) for i in indices]
-        shapes = {self.shapes[i] for i in indices}
-        if len(shapes) != 1 and not (shapes and self._padder and self._padder.mixes):
+        chosen = _as_indices(indices)
+        indices, kinds = chosen.tolist(), self._kinds[chosen]
+        if not indices or ((kinds != kinds[0]).any() and not (self._padder and self._padder.mixes)):
             raise Error("A batch needs one or more samples of one length. Take its indices from groups().")
-        samples = [self._read(i, max(shapes)) for i in indices]
-        inputs = {name: np.ascontiguousarray(np.stack([s.inputs[name] for s in samples])) for name in samples[0].inputs}
-        maps = {
-            kind: legend.decode(np.stack([sample.maps[kind] for sample in samples]))
-            for kind, legend in self._legends.items()
-        }
+        if self._source.is_uniform:
+            block = self._source.block(self._rows[chosen])
+        else:
+            longest = max(self.shapes[i] for i in indices)
+            block = Sample.stacked([self._read(i, longest) for i in indices])
+        inputs = {name: np.ascontiguousarray(array) for name, array in block.inputs.items()}
+        maps = {kind: legend.decode(block.maps[kind]) for kind, legend in self._legends.items()}
         return Batch(
             inputs=inputs if len(inputs) > 1 else inputs[self._main.name],
-            labels=None if self.labels is None else self.labels[indices],
+            labels=None if self.labels is None else self.labels[chosen],
             masks=maps.get("masks"),
             concepts=maps.get("concepts"),
             ids=[self.ids[i] for i in indices],
@@ -244,8 +245,9 @@ class Samples:
         """Some of the samples, with all that is known of the whole set."""
         part = copy.copy(self)
         vars(part).pop("_model_labels", None)
-        for name in ("ids", "_rows", "shapes", "digests"):
+        for name in ("ids", "shapes", "digests"):
             setattr(part, name, [getattr(self, name)[i] for i in indices])
+        part._rows, part._kinds = self._rows[indices], self._kinds[indices]
         part._texts = self._texts and [self._texts[i] for i in indices]
         if self._classes:
             part.labels = self._classes.values[indices]
@@ -266,8 +268,9 @@ class Samples:
                 return not self._padder or self._padder.needed(sample) > 0
             return False
 
-        rows = list(filter(is_sound, scattered(len(bare), FOR_A_LAYERS_SCALE)))
-        return Samples(bare, rows, list(map(str, rows)), None, self._translation, None, {}, [], 1) if rows else self
+        if not (rows := list(filter(is_sound, scattered(len(bare), FOR_A_LAYERS_SCALE)))):
+            return self
+        return Samples(bare, np.array(rows), list(map(str, rows)), None, self._translation, None, {}, [], 1)
 
     def outline(self) -> Self:
         """A copy for another machine: all that is known of the whole set, but only the first sample of each shape."""
@@ -321,7 +324,15 @@ class Samples:
             sample = self._source.sample(self._rows[i])
         return self._padder.pad(sample, *shape) if self._padder else sample
 
-    def _label(self, i: int) -> tuple:
-        label = None if self.labels is None else int(self.labels[i])
-        name = self._texts[i] if self._texts else self.class_names and label is not None and self.class_names[label]
-        return label, name, None if self.targets is None else self.targets[i].tobytes()
+    def _truths(self) -> dict[str, np.ndarray]:
+        """Each sample's labels in all their forms, with texts as hashes."""
+        found = {"labels": self.labels, "targets": self.targets}
+        if self._texts:
+            found["texts"] = hashes.of_texts(self._texts)
+        elif self.class_names:
+            found["names"] = hashes.of_texts(self.class_names)[self.labels]
+        return {name: array for name, array in found.items() if array is not None}
+
+
+def _as_indices(indices: Iterable[int]) -> np.ndarray:
+    return np.asarray(indices, int) if isinstance(indices, np.ndarray) else np.fromiter(indices, int)

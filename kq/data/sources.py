@@ -1,17 +1,16 @@
-"""The three kinds of data (arrays, sentences and pictures), each giving one sample at a time as a model takes it."""
+"""The three kinds of data (arrays, sentences and pictures), each giving its samples as a model takes them."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
 from kq.data import preprocess, tokens
-from kq.data.arrays import Rows, conform, describe, scattered
+from kq.data.arrays import Rows, conform, converted, describe
 from kq.data.categories import Feature
 from kq.data.masks import Boxes, load_map
 from kq.data.pictures import from_pixels, open_picture, turn
@@ -19,7 +18,6 @@ from kq.errors import Error, listing
 from kq.signature import ADDED_TO_PADDING, PADDING_MASK, PIXEL_MASK, Padding, Signature, is_decoders
 
 _LONGEST_TOKEN = 100  # characters; text beyond this many a token would be cut off anyway
-_BLOCK, _MOST_BLOCKS = 2**20, 64  # numbers that are read at once to find an array's scale, and how often
 
 
 @dataclass
@@ -30,11 +28,17 @@ class Sample:
     maps: dict[str, np.ndarray] = field(default_factory=dict)
     remarks: set[str] = field(default_factory=set)
 
+    @classmethod
+    def stacked(cls, samples: Sequence[Self]) -> Self:
+        """Several as one, whose arrays have a batch axis."""
+        return cls(_stacked([x.inputs for x in samples]), _stacked([x.maps for x in samples]))
+
 
 class Source:
     pad_id = 0
     for_scale = 4096  # how many samples set the scale, where they are read one by one
     keeps_shapes = False  # whether pictures may differ in size
+    is_uniform = False  # whether all samples have one shape and no padding, so that `block` reads many at once
     features: tuple[Feature, ...] = ()  # a sheet's input columns
     choice: preprocess.Choice | None = None  # how the user asked for pictures to be prepared
 
@@ -47,13 +51,17 @@ class Source:
     def sample(self, i: int) -> Sample:
         raise NotImplementedError
 
+    def block(self, rows: np.ndarray) -> Sample:
+        """Some of a uniform source's samples, stacked."""
+        raise NotImplementedError
+
+    def values(self, rows: slice) -> np.ndarray:
+        """A uniform source's main input, as it was given."""
+        raise NotImplementedError
+
     def is_cut(self, i: int) -> bool:
         """Whether a recording is longer than the model hears."""
         return False
-
-    def blocks(self) -> Iterator[np.ndarray] | None:
-        """The main input in large pieces, from all over the set, if it is one array that needs no preparing."""
-        return None
 
     def picture(self, i: int) -> np.ndarray:
         """The input, stretched to 0-255, as (height, width, 1 or 3)."""
@@ -104,18 +112,24 @@ class Arrays(Source):
     def __init__(self, columns: dict[str, Rows], maps: dict[str, Rows], signature: Signature) -> None:
         super().__init__(maps, signature)
         self.columns = columns
+        are_whole = all(hasattr(columns.get(spec.name), "shape") for spec in signature.inputs)
+        self.is_uniform = are_whole and not (signature.padding or self.main.is_token_ids)
         if self.main.is_token_ids and (padding := signature.padding):
             self.pad_id = signature.card.tokenizer.pad_id if signature.card.tokenizer else self._own_pad_id(padding)
 
     def __len__(self) -> int:
         return len(self.columns[self.main.name])
 
-    def blocks(self) -> Iterator[np.ndarray] | None:
-        rows = self.columns[self.main.name]
-        if not hasattr(rows, "shape") or self.signature.padding:
-            return None
-        step = max(1, _BLOCK // (math.prod(rows.shape[1:]) or 1))
-        return (rows[n * step : (n + 1) * step] for n in scattered(-(-len(rows) // step), _MOST_BLOCKS))
+    def block(self, rows: np.ndarray) -> Sample:
+        inputs = {
+            x.name: converted(self.columns[x.name][rows], x, x is self.main and self.signature.takes_nan)
+            for x in self.signature.inputs
+        }
+        shape = inputs[self.main.name].shape[1:]
+        return Sample(inputs, _stacked([self._maps_of(row, shape) for row in rows.tolist()]) if self.maps else {})
+
+    def values(self, rows: slice) -> np.ndarray:
+        return self.columns[self.main.name][rows]
 
     def sample(self, i: int) -> Sample:
         given, remarks = {name: np.asarray(rows[i]) for name, rows in self.columns.items()}, set()
@@ -126,16 +140,16 @@ class Arrays(Source):
             remarks = set() if real.all() else {f"Samples end with the id {self.pad_id}, which was taken as padding"}
         elif padding and padding.value == ADDED_TO_PADDING:  # often given as -inf
             given[padding.input] = np.maximum(given[padding.input], np.float32(padding.value))
-        sample = Sample(self._conformed(given), remarks=remarks)
-        shape = sample.inputs[self.main.name].shape
+        inputs = self._conformed(given)
+        return Sample(inputs, self._maps_of(i, inputs[self.main.name].shape), remarks)
+
+    def _maps_of(self, i: int, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
         units = tuple(n for n, role in zip(shape, self.main.axes[1:], strict=True) if role != "channel") or shape
-        for kind, rows in self.maps.items():
-            sample.maps[kind], _ = load_map(rows[i], kind, units)
-            if sample.maps[kind].shape != units:
-                raise Error(
-                    f"The {kind} have the shape {sample.maps[kind].shape} a sample, but the input needs {units}."
-                )
-        return sample
+        maps = {kind: load_map(rows[i], kind, units)[0] for kind, rows in self.maps.items()}
+        for kind, values in maps.items():
+            if values.shape != units:
+                raise Error(f"The {kind} have the shape {values.shape} a sample, but the input needs {units}.")
+        return maps
 
     def _own_pad_id(self, padding: Padding) -> int:
         """The id with which the user padded. Some models find the end of a sentence by it, not by the mask."""
@@ -250,3 +264,7 @@ class Pictures(Source):
                 raise Error(f"Its values do not lie within 0 to {self.white}, as those of the other pictures do.")
             pixels = np.rint(pixels * (255 / self.white)).astype(np.uint8)
         return from_pixels(pixels, self.main), 1
+
+
+def _stacked(each: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {name: np.stack([own[name] for own in each]) for name in each[0]}

@@ -1,7 +1,6 @@
 """The one pass that checks every sample, and gathers what only the whole set can tell."""
 
 import copy
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,8 +8,9 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from kq.data import tokens
+from kq.data import hashes, tokens
 from kq.data.arrays import scattered
 from kq.data.scales import Moments, Scales
 from kq.data.sequences import Padder, length_of
@@ -19,6 +19,8 @@ from kq.errors import Error, listing
 from kq.runtime import cores
 
 WORTH_A_THREAD = 50_000  # numbers in a sample
+BLOCK = 2**20  # numbers that are read at once, where the samples are uniform
+BLOCKS_FOR_SCALE = 64
 
 
 class _Facts(NamedTuple):
@@ -28,27 +30,51 @@ class _Facts(NamedTuple):
     shape: tuple
     layout: list[tuple[int, ...]]
     remarks: list[str]
-    content: str
+    content: np.ndarray
 
 
 class Survey:
     """Of the source's `rows`, which bear these ids. The scales come from a part of the set that no limit changes."""
 
-    def __init__(self, source: Source, rows: list[int], ids: list[str], padder: Padder | None, threads: int) -> None:
+    shapes: list[tuple]
+    kinds: np.ndarray  # a number for each sample, which is the same where the shapes are
+    contents: np.ndarray  # each sample's hash
+
+    def __init__(self, source: Source, rows: np.ndarray, ids: list[str], padder: Padder | None, threads: int) -> None:
         self._source, self._rows, self._ids, self._padder, self._threads = source, rows, ids, padder, threads
         self._main, self.scales = source.main, Scales(source.main)
-        blocks = iter(()) if self._main.is_token_ids else source.blocks()
-        self._moments: dict[int, Moments | None] = (
-            {} if blocks else dict.fromkeys(scattered(len(source), source.for_scale))
-        )
-        self.shapes: list[tuple] = []
-        self.contents: list[str] = []
+        self._moments: dict[int, Moments | None] = {}
         self.notes: list[str] = []
-        self._check()
-        for found in filter(None, map(self.scales.moments, blocks) if blocks else self._all_moments()):
+        for found in filter(None, self._in_blocks() if source.is_uniform else self._one_by_one()):
             self.scales.add(*found)
 
+    def _in_blocks(self) -> list[Moments]:
+        source, first = self._source, self._examine(0)
+        step = max(1, BLOCK // math.prod(first.layout[0]))
+
+        def contents(start: int) -> np.ndarray:
+            try:
+                block = source.block(rows := self._rows[start : start + step])
+            except Error:
+                list(map(self._examine, range(start, start + len(rows))))  # to name the sample
+                raise
+            return hashes.of_rows(block.inputs | block.maps)
+
+        def moments(block: int) -> Moments:
+            return self.scales.moments(source.values(slice(block * step, (block + 1) * step)))
+
+        self.shapes, self.kinds = [first.shape] * len(self._rows), np.zeros(len(self._rows), int)
+        self.contents = np.concatenate(cores.share(contents, range(0, len(self._rows), step), self._threads))
+        return cores.share(moments, scattered(-(-len(source) // step), BLOCKS_FOR_SCALE), self._threads)
+
+    def _one_by_one(self) -> Iterator[Moments | None]:
+        if not self._main.is_token_ids:
+            self._moments = dict.fromkeys(scattered(len(self._source), self._source.for_scale))
+        self._check()
+        return self._all_moments()
+
     def _check(self) -> None:
+        self.shapes, contents = [], []
         ids, widest, remarks = self._ids, 0, defaultdict(list)
         layouts: dict[tuple, tuple[int, list[tuple[int, ...]]]] = {}
         for i, facts in enumerate(self._examined()):
@@ -60,12 +86,14 @@ class Survey:
                     + (sized if isinstance(self._source, Pictures) else "Bring all samples to one size.")
                 )
             self.shapes.append(facts.shape)
-            self.contents.append(facts.content)
+            contents.append(facts.content)
             widest = max(widest, facts.width)
             for remark in facts.remarks:
                 remarks[remark].append(ids[i])
+        self.contents = np.concatenate(contents)
         if self._padder:
             self.shapes = [(length,) for length in self._padder.lengths([n for (n,) in self.shapes], widest)]
+        self.kinds = pd.Series(self.shapes).factorize()[0]
         self.notes = [f"{what}: {len(some)} of {len(ids)} ({listing(some, most=3)})." for what, some in remarks.items()]
 
     def _examined(self) -> Iterator[_Facts]:
@@ -78,15 +106,14 @@ class Survey:
 
     def _examine(self, i: int) -> _Facts:
         with naming(self._ids[i]):
-            sample = self._source.sample(row := self._rows[i])
+            sample = self._source.sample(row := int(self._rows[i]))
             width = length_of(sample, self._main) if self._padder else 0
             sample, shape = self._trimmed(sample)
         if row in self._moments:  # which spares reading it again
             self._moments[row] = self._moments_of(sample)
         layout = [array.shape for array in sample.inputs.values()]
-        return _Facts(
-            width, shape, layout, sorted(sample.remarks), digest([*sample.inputs.items(), *sample.maps.items()])
-        )
+        content = hashes.of_rows({name: array[None] for name, array in (sample.inputs | sample.maps).items()})
+        return _Facts(width, shape, layout, sorted(sample.remarks), content)
 
     def _trimmed(self, sample: Sample) -> tuple[Sample, tuple]:
         """A sample without padding at its end, and its shape: its length if it is a sequence."""
@@ -121,10 +148,3 @@ def naming(sample: str) -> Iterator[None]:
         yield
     except Error as error:
         raise Error(f"Sample {sample!r}: {error}") from error.__cause__
-
-
-def digest(arrays: list[tuple[str, np.ndarray]], *facts: object) -> str:
-    found = hashlib.sha256(repr([facts, [(name, a.dtype.str, a.shape) for name, a in arrays]]).encode())
-    for _, array in arrays:
-        found.update(array.tobytes())
-    return found.hexdigest()[:16]

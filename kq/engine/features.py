@@ -1,5 +1,6 @@
 """The chosen layers' features over the whole data set, from one forward pass that all metrics share."""
 
+import itertools
 import tempfile
 import threading
 import weakref
@@ -23,7 +24,7 @@ class Stored:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
-        self._file = tempfile.TemporaryFile(prefix="kq-", buffering=0)  # noqa: SIM115 - gone even after a kill
+        self._file = tempfile.TemporaryFile(prefix="kq-")  # noqa: SIM115 - gone even after a kill
         weakref.finalize(self, self._file.close)
         self._writing = threading.Lock()
         self._sample_bytes = 4 * int(np.prod(shape[1:]))
@@ -45,12 +46,16 @@ class Stored:
 
     def write(self, indices: Sequence[int], values: np.ndarray) -> None:
         padding = [(0, 0), *((0, full - size) for full, size in zip(self.shape[1:], values.shape[1:], strict=True))]
-        values = np.ascontiguousarray(np.pad(values, padding) if np.any(padding) else values, np.float32)
+        values = np.ascontiguousarray(
+            values if values.shape[1:] == self.shape[1:] else np.pad(values, padding), np.float32
+        )
+        runs = [0, *np.flatnonzero(np.diff(indices) != 1) + 1, len(indices)]  # of consecutive samples
         try:
             with self._writing:
-                for index, value in zip(indices, values, strict=True):
-                    self._file.seek(index * self._sample_bytes)
-                    value.tofile(self._file)
+                for start, end in itertools.pairwise(runs):
+                    self._file.seek(indices[start] * self._sample_bytes)
+                    self._file.write(values[start:end].data)
+                self._file.flush()
         except OSError as error:
             size = len(self) * self._sample_bytes / 2**30
             raise Error(
@@ -66,12 +71,12 @@ class Features:
     """
 
     def __init__(self, model: Model, data: Samples, layers: list[str], *, keep: bool) -> None:
-        self._model, self._data, self._keep = model, data, keep
+        self.model, self._data, self._keep = model, data, keep
         self.layers = list(layers)
         self._stored: dict[str, Stored] = {}
         self._pooled: dict[str, np.ndarray] = {}
         self._totals: dict[str, np.ndarray] = {}  # the count, sum and sum of squares of each channel
-        self._lock = threading.Lock()
+        self._lock, self._making_room = threading.Lock(), threading.Lock()
 
     def __getitem__(self, layer: str) -> Stored:
         """A layer's features in full: (samples, channels, *positions)."""
@@ -111,8 +116,9 @@ class Features:
 
         def store(batch: Batch) -> None:
             for name, values, _ in self._run(batch, self.layers):
-                if name not in stored:
-                    stored[name] = Stored((len(places), *self._widest(name, values)))
+                with self._making_room:
+                    if name not in stored:
+                        stored[name] = Stored((len(places), *self._widest(name, values)))
                 stored[name].write([places[index] for index in batch.indices], values)
 
         list(self._map(store, places))
@@ -127,10 +133,11 @@ class Features:
                 found.update(zip(batch.indices, read(batch), strict=True))
             own = {}
             for name, values, real in self._run(batch, missing):
-                if name not in self._pooled:
-                    if self._keep:
-                        self._stored[name] = Stored((count, *self._widest(name, values)))
-                    self._pooled[name] = np.empty((count, values.shape[1]), np.float32)
+                with self._making_room:
+                    if name not in self._pooled:
+                        if self._keep:
+                            self._stored[name] = Stored((count, *self._widest(name, values)))
+                        self._pooled[name] = np.empty((count, values.shape[1]), np.float32)
                 if self._keep:
                     self._stored[name].write(batch.indices, values)
                 sums = _sums(values, real)
@@ -146,18 +153,19 @@ class Features:
         return found
 
     def _map(self, function: Callable[[Batch], T], indices: Iterable[int]) -> Iterator[T]:
-        """Each thread reads its own batches. The first runs alone and has the longest sequences, so it sets sizes."""
-        model, data = self._model, self._data
-        longest_first = sorted(indices, key=lambda i: data.shapes[i], reverse=True)
-        first, *others = data.groups(model.batch_size(data.batch(longest_first[:1]).inputs), longest_first)
-        yield function(data.batch(first))
+        """Each thread reads its own batches. Where lengths differ, the longest go first and alone, to set sizes."""
+        model, data = self.model, self._data
+        longest_first = sorted(indices, key=data.shapes.__getitem__, reverse=True)
+        groups = data.groups(model.batch_size(data.batch(longest_first[:1]).inputs), longest_first)
+        if data.shapes[longest_first[0]] != data.shapes[longest_first[-1]]:
+            yield function(data.batch(groups.pop(0)))
         step = BATCHES_A_THREAD * model.device.threads
-        for start in range(0, len(others), step):
-            yield from model.device.map(lambda group: function(data.batch(group)), others[start : start + step])
+        for start in range(0, len(groups), step):
+            yield from model.device.map(lambda group: function(data.batch(group)), groups[start : start + step])
 
     def _widest(self, name: str, values: np.ndarray) -> tuple[int, ...]:
         """The shape of the longest sample's features. A decoder's longest text may belong to any source."""
-        model, layer = self._model, self._model.layer(name)
+        model, layer = self.model, self.model.layer(name)
         if not layer.written:
             return values.shape[1:]
         batches = self._data.batches(model.batch_size(self._data.batch([0]).inputs))
@@ -167,8 +175,8 @@ class Features:
 
     def _run(self, batch: Batch, layers: list[str]) -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
         """Each layer's name, its features and its real positions."""
-        for name, values in self._model.activations(batch.inputs, layers).items() if layers else ():
-            layer, real = self._model.layer(name), self._model.real_positions(batch.inputs, name)
+        for name, values in self.model.activations(batch.inputs, layers).items() if layers else ():
+            layer, real = self.model.layer(name), self.model.real_positions(batch.inputs, name)
             if real is not None:
                 values, real = values * real, layer.channels_first(np.broadcast_to(real, values.shape))
             yield name, layer.channels_first(values), real

@@ -80,8 +80,7 @@ class Job:
     @functools.cached_property
     def everything(self) -> str:
         """Stands for the whole data set."""
-        data = self.data
-        return keys.digest([data.ids, data.digests, data.class_names, data.concept_names])
+        return keys.digest(keys.plain([keys.samples(self.data), self.data.class_names, self.data.concept_names]))
 
     def nothing_applies(self) -> Error:
         return Error(f"No default metric applies. {' '.join(dict.fromkeys(map(str, self.left_out.values())))}")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from kq.data import Samples, hashes
 from kq.model import Model
 from kq.plugin import hooks
 from kq.plugin.contract import Metric
@@ -23,6 +24,11 @@ DECIDE_NOTHING = {("kq", "cli"), ("kq", "report"), ("kq", "convert")}  # an expo
 
 def digest(facts: Any) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def samples(data: Samples) -> np.ndarray:
+    """A number that stands for each sample, with its id."""
+    return hashes.of_rows({"id": hashes.of_texts(data.ids), "digest": np.array(data.digests, np.uint64)})
 
 
 def code(metric: Metric) -> str:

@@ -1,13 +1,15 @@
 """Takes one model through its metrics' stages: fit, then each batch, then whatever needs all the samples."""
 
+import itertools
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from kq.data import Samples
+import numpy as np
+
+from kq.data import Batch, Samples
 from kq.engine import keys
 from kq.engine.executors import Workers
 from kq.engine.job import Job
@@ -16,13 +18,16 @@ from kq.engine.outcome import Columns, Outcome, by_layer, join, to_columns
 from kq.engine.progress import Load
 from kq.engine.work import Work
 from kq.errors import Undeclared, listing
+from kq.graph.network import MOST_ROWS
 from kq.model import Model
 from kq.model.compiler import with_room
 from kq.plugin.context import Context
 from kq.plugin.cut import Cut
 from kq.plugin.result import PerSample
+from kq.report.rows import grouped
 
 log = logging.getLogger("kq")
+AMPLE_VALUES, FEWEST_BATCHES = 2**16, 8
 Attempt = tuple[Any, Exception | None]
 
 
@@ -87,7 +92,7 @@ class Batches:
 def measure(job: Job, measurements: list[Measurement], workers: Workers, work: Work) -> list[Part]:
     """Every part of these measurements, each with its outcome or its error."""
     parts = [Part(one, scope) for one in measurements for scope in job.scopes(one.metric)]
-    samples = [keys.digest(pair) for pair in zip(job.data.ids, job.data.digests, strict=True)] if work else []
+    samples = keys.samples(job.data).tolist() if work else []
     kept = [x for x in measurements if work.keeps_inputs or not any(a.shows_inputs for a in x.metric.arrays.values())]
     codes = {one: keys.code(one.metric) for one in kept if work and one.is_installed}
     for part in parts:
@@ -127,7 +132,7 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Attempt:
         return None, error
 
 
-def _resume(part: Part, code: str, job: Job, work: Work, samples: list[str]) -> None:
+def _resume(part: Part, code: str, job: Job, work: Work, samples: list[int]) -> None:
     part.key, other = keys.digest([code, job.key(part.measurement, part.scope)]), job.reference or job
     if "fit" in part.metric.stages or not part.metric.takes("batch"):
         pair = (
@@ -166,6 +171,7 @@ def _run_batches(job: Job, parts: list[Part], workers: Workers) -> Iterator[list
     if not loads:
         return
     calls = [(Part(p.measurement, p.scope), job.arguments(p.metric, p.scope) | {"fitted": p.fitted}) for p in parts]
+    places = {part: place for place, part in enumerate(parts)}
     data = job.data.outline() if workers.are_remote else job.data
 
     def arguments(assignment: Assignment) -> tuple[Any, ...] | None:
@@ -173,7 +179,7 @@ def _run_batches(job: Job, parts: list[Part], workers: Workers) -> Iterator[list
         if not assignment.parts:
             return None
         samples = job.data.read(assignment.indices) if workers.are_remote else None
-        return [parts.index(part) for part in assignment.parts], assignment.indices, samples
+        return [places[part] for part in assignment.parts], assignment.indices, samples
 
     batches = Batches(job.model, data, job.seed, job.model.device.provider, calls)
     yield from workers.run(job.name, batches, job.model.device, loads, arguments)
@@ -191,21 +197,38 @@ def _assign(job: Job, parts: list[Part]) -> list[Assignment]:
     others, so that the time left is known early.
     """
     model, data, assignments = job.model, job.data, []
-    for scope in sorted({part.scope for part in parts}, key=lambda scope: (-_cost(job, scope), scope)):
-        done = {part: {i for indices, _ in part.pieces for i in indices} for part in parts if part.scope == scope}
-        waiting = defaultdict(list)
-        for i, shape in enumerate(data.shapes):
-            waiting[tuple(part for part in done if i not in done[part]), shape].append(i)
-        for (together, _), indices in waiting.items():
-            if together:
-                usual = model.batch_size(data.batch(indices[:1]).inputs)
-                sizes = [
-                    x.batch_size(model, data, usual) for part in together for x in part.measurement.groups.values()
-                ]
-                batches = data.groups(min(sizes, default=usual), indices)
-                assignments += [Assignment(list(together), batch) for batch in batches]
+    sizes: dict[tuple, tuple[int, int]] = {}  # by shape
+    by_scope = grouped(parts, lambda part: part.scope)
+    for scope in sorted(by_scope, key=lambda scope: (-_cost(job, scope), scope)):
+        for together, waiting in _waiting(by_scope[scope], len(data)):
+            for alike in data.groups(len(data), waiting):
+                if (shape := data.shapes[alike[0]]) not in sizes:
+                    sizes[shape] = _batch_sizes(model, data.batch(alike[:1]), len(alike))
+                groups = [group for part in together for group in part.measurement.groups.values()]
+                usual, ample = sizes[shape]
+                size = min((group.batch_size(model, data, usual) for group in groups), default=ample)
+                assignments += [Assignment(list(together), alike[n : n + size]) for n in range(0, len(alike), size)]
     scouts = {one.kind: one for one in reversed(assignments)}
     return list(dict.fromkeys([*reversed(scouts.values()), *assignments]))
+
+
+def _batch_sizes(model: Model, sample: Batch, count: int) -> tuple[int, int]:
+    """The rows of one pass, and those worth handing out. Passes over a table's rows take less time than that does."""
+    usual = model.batch_size(sample.inputs)
+    passes = min(AMPLE_VALUES // sample.main.size, count // FEWEST_BATCHES) // usual if usual == MOST_ROWS else 1
+    return usual, usual * max(1, passes)
+
+
+def _waiting(parts: list[Part], count: int) -> Iterator[tuple[list[Part], np.ndarray]]:
+    """The samples that are still to do, in groups that the same parts wait for."""
+    waits = np.ones((len(parts), count), bool)
+    for own, part in zip(waits, parts, strict=True):
+        own[[i for indices, _ in part.pieces for i in indices]] = False
+    while (left := waits.any(axis=0)).any():
+        pattern = waits[:, left.argmax()]
+        alike = (waits == pattern[:, None]).all(axis=0)
+        yield list(itertools.compress(parts, pattern)), np.flatnonzero(alike)
+        waits[:, alike] = False
 
 
 def _finish(part: Part, arguments: dict[str, Any], other: Job, cuts: Sequence[Cut]) -> Outcome:

@@ -43,7 +43,7 @@ class Work:
     def __bool__(self) -> bool:
         return self._database is not None
 
-    def pieces(self, key: str, samples: Sequence[str]) -> list[tuple[list[int], Columns]]:
+    def pieces(self, key: str, samples: Sequence[int]) -> list[tuple[list[int], Columns]]:
         """What is stored for any of the samples: their positions in `samples`, and their results."""
         wanted = {sample: position for position, sample in enumerate(samples)}
         pieces = []
@@ -53,7 +53,7 @@ class Work:
                 pieces.append(([wanted.pop(stored[row]) for row in rows], columns))
         return pieces
 
-    def add_piece(self, key: str, samples: list[str], columns: Columns) -> None:
+    def add_piece(self, key: str, samples: list[int], columns: Columns) -> None:
         self._write(key, samples, columns)
 
     def outcome(self, key: str) -> Outcome | None:

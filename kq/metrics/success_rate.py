@@ -31,17 +31,18 @@ def scored(values: dict[str, np.ndarray], model: kq.Model, data: kq.Samples, see
 @success_rate.verdicts
 def failures(report: kq.Report) -> Iterator[kq.Verdict]:
     """Of the last model, since a first checkpoint is meant to be at chance."""
-    rows = report.table.query("metric == 'success_rate' and versus == '' and status == 'ok'")
-    if rows.empty:
+    rows = [x for x in report.table.itertuples() if (x.metric, x.versus, x.status) == ("success_rate", "", "ok")]
+    if not rows:
         return
-    name = rows.model.iloc[-1]
-    rows, who = rows[rows.model == name], repr(name) if rows.model.nunique() > 1 else "The model"
-    judged = ["average_precision"] if "average_precision" in rows.quantity.array else ["k", "iou", "r2"]
-    chance = rows.value[rows.quantity == "chance"].sum()  # a label's recall says nothing, as "always" gets 1
-    for quantity, own in rows[rows.quantity.isin(judged)].groupby("quantity"):
-        whole, parts = own.iloc[0], own.iloc[1:].sort_values("value")
+    name = rows[-1].model
+    rows, who = [x for x in rows if x.model == name], "The model" if rows[0].model == name else repr(name)
+    measured = {x.quantity for x in rows}
+    chance = sum(x.value for x in rows if x.quantity == "chance")  # a label's recall says nothing: "always" gets 1
+    for quantity in sorted(measured & {"average_precision"} or measured & {"k", "iou", "r2"}):
+        whole, *parts = (x for x in rows if x.quantity == quantity)
+        parts.sort(key=lambda x: x.value)
         constant = chance if quantity not in ("k", "iou") else 1 / len(parts) if len(parts) > 1 else -np.inf
-        failing = parts[parts.high < whole.value / 2]
+        failing = [x for x in parts if x.high < whole.value / 2]
         if whole.low <= constant:
             is_sure = whole.high < (1 + constant) / 2 or whole.value < -1
             yield kq.Verdict(
@@ -50,10 +51,10 @@ def failures(report: kq.Report) -> Iterator[kq.Verdict]:
                 "Check the preprocessing, and that the labels are the model's." if is_sure else "Give more samples.",
                 "problem" if is_sure else "doubt",
             )
-        elif len(failing):
-            worst, more = failing.iloc[0], f" and {len(failing) - 1} more" if len(failing) > 1 else ""
+        elif failing:
+            worst, more = failing[0], f" and {len(failing) - 1} more" if len(failing) > 1 else ""
             yield kq.Verdict(
-                f"{who} fails on {worst['item']!r}{more}.",
+                f"{who} fails on {worst.item!r}{more}.",
                 f"Its {quantity} there is {_written(worst)}, against {whole.value:.2f} on average.",
                 "Check those samples' labels, and whether training held enough like them.",
                 "problem",
@@ -65,7 +66,7 @@ def failures(report: kq.Report) -> Iterator[kq.Verdict]:
                 "If it should do better, check the preprocessing and the labels.",
                 "doubt",
             )
-        elif len(parts) > 1 and parts.value.min() >= whole.value / 2:  # else its samples are too few to tell
+        elif len(parts) > 1 and parts[0].value >= whole.value / 2:  # else its samples are too few to tell
             yield kq.Verdict(
                 f"{who} has no class or output on which it clearly does far worse than on the rest.", level="fine"
             )

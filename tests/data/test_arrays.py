@@ -246,6 +246,15 @@ def test_digests_follow_content_alone():
     assert len({digest for variant in variants for digest in variant}) == 20
 
 
+def test_an_array_that_is_read_in_blocks_is_the_same_as_a_list_of_its_rows(monkeypatch):
+    monkeypatch.setattr("kq.data.survey.BLOCK", 4)
+    array, rows = (Dataset(x, masks=ROWS > 4).prepare(table_model()) for x in (ROWS, list(ROWS)))
+    assert array.digests == rows.digests and np.allclose(array.scale, ROWS.std(axis=0))
+    assert np.array_equal(array.batch([4, 1]).inputs, ROWS[[4, 1]])
+    with pytest.raises(Error, match=r"Sample '3'.*infinity"):
+        Dataset(np.where(ROWS == 7, np.inf, ROWS)).prepare(table_model())
+
+
 def test_random_numbers_are_keyed_on_seed_id_and_purpose():
     samples = Dataset(ROWS, ids=list("abcde")).prepare(table_model())
     batch = samples.batch([1, 2], seed=7)
