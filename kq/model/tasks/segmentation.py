@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import scipy
 
 from kq.errors import Error, listing
@@ -57,8 +58,8 @@ class Segmentation(Task):
     def judge(self, answer: np.ndarray, batch: Batch) -> dict[str, Any]:
         counts = np.empty((3, len(batch), self.width))
         for i, (logits, true) in enumerate(zip(answer, self._true(batch), strict=True)):
-            said = np.argmax([_resized(one, true.shape, order=1) for one in logits], axis=0)[true >= 0]
-            true = true[true >= 0]
+            said = _largest(_interpolated(one, true.shape) for one in logits)[known := true >= 0]
+            true = true[known]
             counts[:, i] = [np.bincount(x, minlength=self.width) for x in (true[said == true], true, said)]
         return {"_both": counts[0], "_true": counts[1], "_either": counts[1] + counts[2] - counts[0]}
 
@@ -84,7 +85,7 @@ class Segmentation(Task):
         return (pixels - counts["_both"].sum(axis=1)) / np.maximum(pixels, 1)
 
     def training_gradient(self, answer: np.ndarray, batch: Batch) -> np.ndarray:
-        true = np.array([_resized(one, answer.shape[2:], order=0) for one in self._true(batch)])
+        true = np.array([_nearest(one, answer.shape[2:]) for one in self._true(batch)])
         return (scipy.special.softmax(answer, axis=1) - np.moveaxis(self.marks(true), -1, 1)) * (true >= 0)[:, None]
 
     def distance(self, reference: np.ndarray, other: np.ndarray, batch: Batch) -> np.ndarray:
@@ -136,7 +137,7 @@ class Segmentation(Task):
             return batch.masks.astype(int)
         batch.data.require("concepts", "A segmentation's score")
         assert batch.concepts is not None
-        classes, (values, places) = self._classes(batch.data), np.unique(batch.concepts, return_inverse=True)
+        classes, (places, values) = self._classes(batch.data), pd.factorize(batch.concepts.ravel())
         if strange := sorted({x for x in (*values.tolist(), *batch.data.concept_names) if x > 0} - classes.keys()):
             raise Error(
                 f"The concepts {listing(batch.data.concept_names.get(x, x) for x in strange)} are not among the "
@@ -145,7 +146,26 @@ class Segmentation(Task):
         return np.array([classes.get(x, -1) for x in values.tolist()])[places].reshape(batch.concepts.shape)
 
 
-def _resized(values: np.ndarray, shape: tuple[int, ...], order: int) -> np.ndarray:
+def _largest(maps: Iterator[np.ndarray]) -> np.ndarray:
+    """Which of the maps is largest at each position. Only one at a time is in memory."""
+    best = next(maps)
+    numbers = np.zeros(best.shape, np.int32)
+    for number, values in enumerate(maps, 1):
+        numbers, best = np.maximum(numbers, (values > best) * np.int32(number)), np.maximum(best, values)
+    return numbers
+
+
+def _interpolated(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Linearly, and one axis at a time, which is many times quicker than scipy's zoom."""
+    for axis in reversed(range(values.ndim)):
+        if (own := values.shape[axis]) != shape[axis]:
+            share, before = np.modf(((np.arange(shape[axis]) + 0.5) * own / shape[axis] - 0.5).clip(0, own - 1))
+            first, second = (values.take(before.astype(int) + n, axis, mode="clip") for n in (0, 1))
+            values = first + (second - first) * share.astype(np.float32).reshape(-1, *[1] * (values.ndim - axis - 1))
+    return values
+
+
+def _nearest(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if values.shape == shape:
         return values
-    return scipy.ndimage.zoom(values, np.divide(shape, values.shape), order=order, mode="nearest", grid_mode=True)
+    return scipy.ndimage.zoom(values, np.divide(shape, values.shape), order=0, mode="nearest", grid_mode=True)
