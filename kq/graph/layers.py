@@ -2,16 +2,18 @@
 
 import functools
 import itertools
+import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-import networkx as nx
 import numpy as np
 
 from kq.errors import Error, unknown
 from kq.graph import axes, blocks
 from kq.graph.build import Tensor
+from kq.graph.flow import Flow
 from kq.graph.head import find_head
 from kq.graph.names import module_names
 from kq.graph.network import Network
@@ -60,14 +62,15 @@ class LayerIndex:
         self.head = find_head(network)
         self.output, self.logits = self.head.first, self.head.logits
 
-        self._flow = nx.DiGraph()
-        self._flow.add_node(network.inputs[0].name)
+        self._known: dict[tuple[str, str], Layer] = {}
+        self._following: dict[str, set[str]] = {}
         self._producers = {str(value.name): node for node in network.nodes for value in node.outputs}
-        for name, node in self._producers.items():
-            if name not in tensors or not tensors[name].is_constant:
-                self._flow.add_edges_from((source, name) for source in reads(node) if source in self._flow)
+        varying = {
+            name: x for name, x in self._producers.items() if name not in tensors or not tensors[name].is_constant
+        }
+        self._flow = Flow(network.inputs[0].name, ((name, reads(node)) for name, node in varying.items()))
         self.entry = self._find_entry()
-        signal = nx.descendants(self._flow, self.entry) | {self.entry} | set(network.outputs)
+        signal = {*self._flow.distances(self.entry), *network.outputs}
         signal |= {x.name for x in network.inputs if x.dtype.kind == "f" and not axes.is_companion(x.name)}
         for name, node in self._producers.items():  # the branches of further inputs
             if name in tensors and not tensors[name].is_constant and not signal.isdisjoint(reads(node)):
@@ -81,13 +84,16 @@ class LayerIndex:
 
         names = network.card.layers or module_names(self._producers[name] for name in floats)
         names = {name: tensor for name, tensor in names.items() if self._is_float(tensor)}
-        for tensor in [name for name in network.outputs if self._is_float(name)] if names else floats:
-            if tensor not in names.values():
-                names[tensor] = tensor
+        named, ends = set(names.values()), filter(self._is_float, network.outputs) if names else floats
+        names |= {tensor: tensor for tensor in ends if tensor not in named}
         # Of the names that share a tensor, the innermost module finished first.
         self._tensors = dict(sorted(names.items(), key=lambda item: (self._order[item[1]], -item[0].count("."))))
         found = map(self.__getitem__, self._tensors)
         self.listed = tuple(x for x in found if self.is_measurable(x) or x.tensor == self.output)
+        self._inside = Counter(outer for x in self.listed for outer in _around(x.name))
+        self._names: dict[str, list[str]] = {}  # by tensor, the outermost first
+        for layer in reversed(self.listed):
+            self._names.setdefault(layer.tensor, []).append(layer.name)
 
     def __getitem__(self, name: str) -> Layer:
         name = layer_name(name)
@@ -95,7 +101,11 @@ class LayerIndex:
 
     def of_tensor(self, tensor: str, name: str = "") -> Layer:
         """By the graph's own name, which a module that ends elsewhere may bear too."""
-        name = name or tensor
+        if (key := (tensor, name or tensor)) not in self._known:
+            self._known[key] = self._describe(*key)
+        return self._known[key]
+
+    def _describe(self, tensor: str, name: str) -> Layer:
         if tensor not in self._order or tensor not in self._network.tensors:
             raise unknown("layer", name, self._tensors, "`kq layers MODEL` lists them.")
         shape = self._network.tensors[tensor].shape
@@ -123,9 +133,9 @@ class LayerIndex:
         chosen: dict[str, Layer] = {}
         for pattern in layer_names(patterns):
             exact = pattern in self._tensors or pattern in self._order
-            matches = [] if exact else [x.name for x in self.listed if fnmatchcase(x.name, pattern)]
+            matches = {} if exact else {x.name: x for x in self.listed if fnmatchcase(x.name, pattern)}
             # 'layer*' means the blocks, and not every module inside them as well.
-            outermost = [name for name in matches if not any(contains(other, name) for other in matches)]
+            outermost = [name for name in matches if not any(outer in matches for outer in _around(name))]
             chosen |= {name: self[name] for name in outermost or [pattern]}
         for layer in chosen.values():
             if not self._is_float(layer.tensor):
@@ -139,7 +149,13 @@ class LayerIndex:
         return layer.batch_axis is not None or 1 in self._network.rows
 
     def depends(self, layer: Layer, on: Layer) -> bool:
-        return on.tensor == layer.tensor or on.tensor in behind(self._network.graph, [layer.tensor])
+        if on.tensor not in self._following:
+            made = {on.tensor}
+            for name, node in self._producers.items():
+                if not made.isdisjoint(reads(node)):
+                    made.add(name)
+            self._following[on.tensor] = made
+        return layer.tensor in self._following[on.tensor]
 
     def reads_of(self, module: Layer) -> set[str]:
         """The names of the tensors that the module which ends on a layer reads, and no earlier module does."""
@@ -148,8 +164,8 @@ class LayerIndex:
 
     def name_of(self, tensor: str) -> str:
         """The outermost module that ends on a tensor and is a block, not a wrapper around most of the model."""
-        names = [x.name for x in reversed(self.listed) if x.tensor == tensor]
-        parts = (name for name in names if sum(contains(name, x.name) for x in self.listed) < 0.6 * len(self.listed))
+        names = self._names.get(tensor, [])
+        parts = (name for name in names if self._inside[name] < 0.6 * len(self.listed))
         return next(parts, names[-1] if names else tensor)
 
     @functools.cached_property
@@ -182,32 +198,28 @@ class LayerIndex:
         done: set[str] = set()
         last = [self.head.output, *(x.tensor for x in ends)]
         found, ahead = [], behind(self._network.graph, last).union(last)
+        features, live = set(self.features), set[str]()
         for layer in layers:
-            done |= {layer.tensor, *(nx.ancestors(self._flow, layer.tensor) if layer.tensor in self._flow else ())}
-            made = (x for x in self.features if x in done and x != layer.tensor)
-            found.append([self.name_of(x) for x in made if any(y in ahead and y not in done for y in self._flow[x])])
+            done |= (fresh := {layer.tensor, *self._flow.before(layer.tensor, done)})
+            live |= fresh & features
+            live = {x for x in live if any(y in ahead and y not in done for y in self._flow.readers.get(x, ()))}
+            found.append([self.name_of(x) for x in sorted(live - {layer.tensor}, key=self._order.__getitem__)])
         return found
 
     @functools.cached_property
     def _answering(self) -> set[str]:
-        return nx.ancestors(self._flow, self.head.output) if self.head.output in self._flow else set()
+        return self._flow.before(self.head.output)
 
     def _only_moves(self, layer: Layer) -> bool:
         return self._producers[layer.tensor].op_type in ("Pad", "Transpose")
 
     def _joins_paths(self, tensor: str) -> bool:
         """Whether it is a residual sum, or the activation or normalisation of one."""
-        near = [tensor, *self._flow.predecessors(tensor)]
-        return any(self._flow.in_degree(x) > 1 and self._producers[x].op_type == "Add" for x in near)
+        near = [tensor, *self._flow.sources[tensor]]
+        return any(len(self._flow.sources[x]) > 1 and self._producers[x].op_type == "Add" for x in near)
 
     def _cuts(self) -> set[str]:
-        """The tensors that every path from the input to the output passes: the output's dominators."""
-        dominators = nx.immediate_dominators(self._flow, self.entry)
-        cuts, tensor = set(), self.head.output
-        while tensor in dominators and tensor not in cuts:
-            cuts.add(tensor)
-            tensor = dominators[tensor]
-        return cuts
+        return set(self._flow.cuts(self.entry, self.head.output))
 
     def _find_entry(self) -> str:
         """Where noise can enter: the input, or the first floats that integers are turned into, such as embeddings."""
@@ -215,7 +227,7 @@ class LayerIndex:
         if main.dtype.kind == "f":
             return main.name
         shape = self._network.tensors[main.name].shape
-        distance = nx.single_source_shortest_path_length(self._flow, main.name)
+        distance = self._flow.distances(main.name)
         floats = [name for name in distance if self._is_float(name) and name != main.name]
         looked_up = [name for name in floats if main.is_token_ids and self._network.tensors[name].shape[:-1] == shape]
         return min(looked_up or floats or [main.name], key=distance.__getitem__)
@@ -224,7 +236,7 @@ class LayerIndex:
         """What a dynamic quantiser works out besides its codes. These vary with the input, but are no features."""
         scales: set[str] = set()
         for name, node in self._producers.items():
-            sources = set(self._flow.predecessors(name)) if name in self._flow else set()
+            sources = self._flow.sources.get(name, set())
             if (node.op_type == "DynamicQuantizeLinear" and name != node.outputs[0].name) or set() < sources <= scales:
                 scales.add(name)
         return scales
@@ -253,6 +265,11 @@ def layer_names(layers: object) -> list[str]:
     if not names:
         raise Error("No layer was given. Name at least one.")
     return names
+
+
+def _around(name: str) -> list[str]:
+    """The names of the modules that one would lie inside."""
+    return [name[: mark.start()] for mark in re.finditer(r"[./]", name)]
 
 
 def contains(outer: str, inner: str) -> bool:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
-import networkx as nx
 import onnx
 from onnx import NodeProto
 
@@ -80,6 +79,8 @@ def renamed(program: Program, names: Mapping[str, str]) -> Program:
 
 def assembled(nodes: Sequence[NodeProto], outputs: Sequence[str], frame: Program, *others: Program) -> Program:
     """The nodes that the outputs need, in order, with the inputs and notes of `frame` and the constants of all."""
+    import networkx as nx  # slow to import, and only a repair comes here
+
     producers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
     flow, used, pending = nx.DiGraph(), set(outputs), [producers[x] for x in outputs if x in producers]
     flow.add_nodes_from(pending)
