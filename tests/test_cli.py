@@ -120,6 +120,7 @@ def test_slow_imports_wait_until_they_are_needed():
     assert "--masks" in run_without("numpy", "measure --help")
     slow = "matplotlib jinja2 scipy.optimize scipy.spatial scipy.ndimage scipy.stats"
     assert "entropy" in run_without(slow, "measure model.onnx pictures --layers stem -m sid")
+    assert "entropy" in run_without("matplotlib.colors networkx.classes", "measure model.onnx pictures -m sid -o run")
 
 
 def test_the_demo_needs_no_framework(tmp_path):

@@ -116,14 +116,14 @@ class Report(Contents):
 
     def figure(self, metric: str, quantity: str | None = None) -> "Figure":
         """A new matplotlib figure with the charts of one quantity, or of all the metric's."""
-        from kq.report.page import charts
+        from kq.report.page import charts, figure
 
         quantities = by_quantity(self, _choose("metric", metric, self.metrics))
         names = quantities if quantity is None else [_choose(f"{metric} quantity", quantity, quantities)]
         chosen = [chart for name in names for chart in charts.charts_of(self, quantities[name])]
         if not chosen:
             raise Error(f"{metric} has no rows in the table to draw. Its arrays are in report.array().")
-        return charts.figure(chosen)
+        return figure.figure(chosen)
 
     def save(self, folder: str | os.PathLike[str], *, keep_inputs: bool = True) -> None:
         """Write report.html, table.csv and all that `open` needs. Another run's report in `folder` is moved aside.

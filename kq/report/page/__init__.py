@@ -12,6 +12,7 @@ from kq.report.contents import FEW_MODELS, Contents
 from kq.report.findings import findings_of
 from kq.report.opening import opening
 from kq.report.page import charts, maps
+from kq.report.page.svg import svg
 from kq.report.privacy import inputs_held
 from kq.report.rows import by_quantity, distinct, grouped, rows_of, short_names, spaced, writer
 from kq.report.store import plain
@@ -30,7 +31,7 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.filters.update({f.__name__: f for f in (counted, charts.svg, maps.data_uri, maps.photograph, maps.outline)})
+TEMPLATES.filters.update({f.__name__: f for f in (counted, svg, maps.data_uri, maps.photograph, maps.outline)})
 TEMPLATES.filters["split_at_commands"] = COMMAND.split
 
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import matplotlib as mpl
 import numpy as np
 from PIL import Image
 
 from kq.plugin.result import Array
 from kq.report.contents import FEW_MODELS, PICTURE_SIDE, Contents, Preview
+from kq.report.page.colours import GREYS, MAGMA, TEAL, Ramp
 from kq.report.rows import distinct, short_names, spaced
 
 MOST_LAYERS, MOST_SAMPLES = 12, 48
@@ -19,8 +19,7 @@ MAP_SIDE, STRIP_UNITS = 64, 512
 OPACITY = 0.65  # of a map over its photograph, as in page.css
 SHADES = 16  # of the words
 MARKUP = 110  # bytes around a tile or a word, at most
-GLOW = mpl.colormaps["magma"]  # over photographs, what is kept is bright
-WASH = mpl.colors.LinearSegmentedColormap.from_list("wash", ["#f4f2ec", "#8cc5c3", "#17707f", "#0c3b4a"])
+GLOW, WASH = MAGMA, TEAL  # over photographs, what is kept is bright
 
 
 class Scale(NamedTuple):
@@ -141,7 +140,7 @@ def gallery(report: Contents, metric: str, name: str, budget: int) -> Gallery:
         if budget < 0 and samples:
             break
         mask = preview.mask if kind == "strips" and preview.mask is not None and preview.mask.ndim == 1 else None
-        strip = "" if mask is None else _png(np.where(mask < 0, np.nan, mask), mpl.colormaps["Greys"])
+        strip = "" if mask is None else _png(np.where(mask < 0, np.nan, mask), GREYS)
         captions = {model: str(x[preview.index]) for model, x in texts.items() if x.shape == (len(report.ids),)}
         samples.append(Sample(report.ids[preview.index], preview, tiles, strip, captions))
     if len(samples) < len(report.ids):
@@ -156,7 +155,7 @@ def overlay(report: Contents, key: tuple[str, str, str, str], sample: int) -> np
     own = [_flattened(report.comparable(model, metric, x, name)[:MOST_SAMPLES]).ravel() for x in layers]
     scale = Scale.of(np.concatenate(own), report.metrics[metric].arrays[name])
     [levels] = scale.levels(_flattened(report.comparable(*key)[[sample]]))
-    top = Image.fromarray((GLOW if levels.ndim > 1 else WASH)(np.atleast_2d(levels), bytes=True))
+    top = Image.fromarray((GLOW if levels.ndim > 1 else WASH)(np.atleast_2d(levels)))
     picture = next((x.picture for x in report.previews if x.index == sample and levels.ndim > 1), None)
     if picture is None:
         zoom = math.ceil(PICTURE_SIDE / max(top.size))
@@ -168,8 +167,8 @@ def overlay(report: Contents, key: tuple[str, str, str, str], sample: int) -> np
     return np.array(Image.composite(top.convert("RGB"), under, top))
 
 
-def shades(colours: mpl.colors.Colormap = WASH) -> list[str]:
-    return [mpl.colors.to_hex(colours(level)) for level in np.linspace(0, 1, SHADES)]
+def shades(colours: Ramp = WASH) -> list[str]:
+    return colours.names(np.linspace(0, 1, SHADES))
 
 
 def photograph(picture: np.ndarray) -> str:
@@ -238,9 +237,9 @@ def _tile(layer: str, label: str, levels: np.ndarray, preview: Preview, kind: st
     return Tile(layer, label, words=words)
 
 
-def _png(levels: np.ndarray, colours: mpl.colors.Colormap) -> str:
+def _png(levels: np.ndarray, colours: Ramp) -> str:
     """One pixel a unit, clear where the unit is undefined."""
-    image = Image.fromarray(colours(np.atleast_2d(levels), bytes=True))
+    image = Image.fromarray(colours(np.atleast_2d(levels)))
     side = STRIP_UNITS if levels.ndim == 1 else MAP_SIDE
     return _encoded(image.resize((min(image.width, side), min(image.height, side)), Image.Resampling.BOX), "png")
 
