@@ -96,7 +96,7 @@ def _which_layer(bits: dict[str, np.ndarray], whose: str) -> kq.Verdict:
     if first == best:
         evidence = f"It has {_stated(bits[best])}, and no earlier layer is as good."
         return kq.Verdict(f"{best} is the best layer{whose} for these targets.", evidence, advice)
-    evidence = f"It is {_stated(bits[best] - bits[first])} short of {best}, which has {bits[best].mean():.3g}."
+    evidence = f"It is {_stated(bits[best] - bits[first])} short of {best}, which has {bits[best].mean():z.2f}."
     return kq.Verdict(f"{first} is the shallowest layer{whose} that is as good as the best.", evidence, advice)
 
 
@@ -113,7 +113,7 @@ def _as_good(bits: dict[str, np.ndarray]) -> list[str]:
 
 def _stated(each: np.ndarray) -> str:
     bits = kq.PerSample(each).mean()
-    return f"{bits.value:.3g} bits [{bits.low:.3g}, {bits.high:.3g}]"
+    return f"{bits.value:z.2f} bits [{bits.low:z.2f}, {bits.high:z.2f}]"
 
 
 def _pooled(model: kq.Model, data: kq.Samples, layers: list[str], pool: Pool) -> dict[str, kq.Stored]:
