@@ -15,22 +15,25 @@ PAGE = Path(__file__).with_suffix(".md")
 OPENING = """# Reference
 
 This page is generated from kq's docstrings, and `help()` on any name tells more. Arguments after `*` are keywords."""
+SETTINGS = """`kq COMMAND --help` explains each.
+In `--set METRIC.OPTION=VALUE`, a value is a number, `true`, `false`, `none`, a list, a `.npy` file or text."""
 
 # A name, and then its members. Those after a bar get their signature alone.
 # A * marks a class that users receive and do not make, so its constructor is not shown.
+# A - shows only the docstring's first line, where another page or `help()` is the place for the rest.
 SECTIONS = {
     "Measuring": [
-        "load",
-        "export",
-        "Dataset | read",
+        "-load",
+        "-export",
+        "-Dataset | read",
         "measure",
         "compare",
         "timeline",
         "Study | add report",
-        "repair",
-        "*Report value array scalars image figure first_divergence most_changed passed | to_json save open",
+        "-repair",
+        "*Report value array image first_divergence most_changed passed | scalars figure to_json save open",
         "Error",
-        "demo | data cheat",
+        "-demo | data cheat",
     ],
     "Writing a metric": [
         "metric",
@@ -40,24 +43,24 @@ SECTIONS = {
         "Range",
         "*Options | resolve batch_size",
         "PerSample | mean",
-        "Estimate with_error of_share from_jackknife from_replicates ratio_of_sums undefined",
+        "Estimate | with_error of_share from_jackknife from_replicates ratio_of_sums undefined",
         "Verdict",
         "rule",
-        "testing check_metric check_rule",
+        "testing | check_metric check_rule",
     ],
     "What a metric is given": [
-        "*Model predict activations answer scores aim gradient backward positions real_positions weights learned "
-        "with_weights | layer select trainable gradient_method operators linear_units distortion batch_size feeds "
+        "*Model predict activations answer scores aim gradient backward positions real_positions | weights learned "
+        "with_weights partner layer select trainable gradient_method operators linear_units distortion batch_size feeds "
         "given",
         "*signature.Signature",
         "*Layer channels_first",
-        "*Positions extent arrange pool over_input",
+        "-*Positions | extent arrange pool over_input",
         "*Batch targets rng | units",
-        "*Samples require model_labels | batches model_flags words picture",
-        "*Features pooled spread | of require_finite alongside",
-        "*Context note",
-        "*Task check judge score errors distance | changed response truth log_odds",
-        "*Aim backward value | loss answer_from",
+        "*Samples model_labels | require batches model_flags words picture",
+        "*Features pooled | spread of require_finite alongside",
+        "*Context | note",
+        "*Task check judge score errors distance | changed response truth has_odds log_odds",
+        "-*Aim backward value | loss answer_from",
         "*Backward",
         "*Stored",
         "*Cut",
@@ -95,11 +98,12 @@ def summary(thing: object) -> str:
 
 
 def entry(line: str) -> Iterator[str]:
-    main, _, minor = line.removeprefix("*").partition("|")
+    main, _, minor = line.lstrip("*-").partition("|")
     name, *members = main.split()
     thing = operator.attrgetter(name)(kq)
-    title = f"`kq.{name}`" if line[0] == "*" else call(f"kq.{name}", thing)
-    yield f"**{title}**\\\n" + textwrap.fill(" ".join(thing.__doc__.split()), 120, break_on_hyphens=False)
+    title = f"`kq.{name}`" if "*" in line else call(f"kq.{name}", thing)
+    text = summary(thing) if line[0] == "-" else " ".join(thing.__doc__.split())
+    yield f"**{title}**\\\n" + textwrap.fill(text, 120, break_on_hyphens=False)
     items = [f"- {call(x, getattr(thing, x))}: {summary(getattr(thing, x))}" for x in members]
     if minor:
         items.append("- " + ", ".join(call(x, getattr(thing, x)) for x in minor.split()))
@@ -121,7 +125,7 @@ def commands() -> Iterator[str]:
         lines.append(f"- `{' '.join(['kq', name, *arguments])}`: {summary(command.callback)}{taken}")
     yield "## Commands"
     yield "\n".join(lines)
-    yield f"`measure`, `compare` and `timeline` share `{' '.join(shared)}`. `kq COMMAND --help` explains each."
+    yield f"`measure`, `compare` and `timeline` share `{' '.join(shared)}`. {SETTINGS}"
 
 
 def page() -> str:
