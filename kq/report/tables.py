@@ -74,7 +74,8 @@ def footnotes(report: Contents, metric: str) -> list[str]:
 
 
 def cell(row: Row, write: Callable[[float], str]) -> Cell:
-    interval = "" if any(map(math.isnan, (row.value, row.low, row.high))) else f"[{write(row.low)}, {write(row.high)}]"
+    is_bare = any(map(math.isnan, (row.value, row.low, row.high))) or (row.n == 1 and row.low == row.high)
+    interval = "" if is_bare else f"[{write(row.low)}, {write(row.high)}]"
     return Cell("undefined" if math.isnan(row.value) else write(row.value), interval, MARKS[row.status], row.n)
 
 

@@ -122,9 +122,9 @@ class Account:
         if self.written:
             text = f"Wrote {self.written.name}, with {listing(map(str, self.chosen), most=3)} back in float."
             evidence += f" That is {len(self.chosen)} of {counted(len(ranked), 'quantiser')}."
-            evidence += (
-                f" The size goes from {course('size', '.3g')} MB, and the latency from {course('latency', '.3g')} ms."
-            )
+            size, latency = (found["reference"][name].value for name in ("size", "latency"))
+            evidence += f" The size goes from {course('size', '.3g')} MB, and the latency from "
+            evidence += f"{course('latency', '.3g')} ms. The reference takes {size:.3g} MB and {latency:.3g} ms."
             step = "" if is_healthy else "Some harm remains: repair again with more samples, or a lower tolerance."
             return Verdict(text, evidence, step, "advice" if is_healthy else "doubt", NAME)
         if is_healthy and not self.was_sought:

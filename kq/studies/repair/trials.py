@@ -48,7 +48,7 @@ class Expected(NamedTuple):
 
 
 class Bench:
-    """Samples run one at a time, as a dynamic quantiser's result depends on its batch."""
+    """Holds the reference's answers. Samples run singly, as a dynamic quantiser's result depends on its batch."""
 
     def __init__(self, model: Model, data: Samples, original: Program, quantised: Program) -> None:
         self.model, self.data, index = model, data, model.compiler.index
