@@ -50,8 +50,8 @@ SECTIONS = {
     ],
     "What a metric is given": [
         "*Model predict activations answer scores aim gradient backward positions real_positions | weights learned "
-        "with_weights partner layer select trainable gradient_method operators linear_units distortion batch_size feeds "
-        "given",
+        "with_weights partner layer select trainable gradient_method operators linear_units distortion batch_size "
+        "feeds given",
         "*signature.Signature",
         "*Layer channels_first",
         "-*Positions | extent arrange pool over_input",

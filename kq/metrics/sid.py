@@ -57,7 +57,7 @@ def excess_concentration(values: dict[str, np.ndarray], data: kq.Samples) -> dic
 
 @sid.verdicts
 def on_the_object(report: kq.Report) -> Iterator[kq.Verdict]:
-    """Of the last model, at its deepest layer with a result. The map can miss the object, so it only ever doubts."""
+    """Of the last model, at its deepest layer with a result. The map can miss the object, so the worst is a doubt."""
     name = [*report.models][-1]
     rows = report.table.query("metric == 'sid' and quantity == 'excess_concentration' and versus == '' and n > 1")
     rows = rows[(rows.model == name) & (rows.status != "undefined")]

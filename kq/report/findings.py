@@ -90,7 +90,7 @@ def _trend(report: Contents, subject: str, line: Line) -> Finding:
 
 
 def _against_zero(line: Line) -> str:
-    """Zero is a natural null for a signed score."""
+    """For a signed score, a sentence on where its interval holds 0."""
     declared, nulls = line.rows[0].declared, [row for row in line.rows if not _side(row)]
     is_telling = nulls and declared.better and declared.bounds[0] < 0 < declared.bounds[1]
     return f" It cannot be told from zero{_where(nulls, line) or ' anywhere'}." if is_telling else ""

@@ -52,16 +52,14 @@ class Counterparts:
     def __init__(self, model: Model, reference: Model, wanted: Iterable[str], probes: Probes) -> None:
         self._model, self._reference = model, reference
         self._ends = {model.layer(name).tensor for name in model.select()}
-        landmarks = [x for x in map(reference.layer, reference.select()) if x.depth > 0]
+        block_ends = [x for x in map(reference.layer, reference.select()) if x.depth > 0]
         own_sizes, self._sizes = _sizes(model, probes[0]), _sizes(reference, probes[1])
-        sought = {self._sizes.get(x.tensor) for x in (*landmarks, *map(reference.layer, wanted))}
+        sought = {self._sizes.get(x.tensor) for x in (*block_ends, *map(reference.layer, wanted))}
         shared = {size for size in own_sizes.values() if size in sought}
-        own = _glimpsed(model, probes[0], {x: n for x, n in own_sizes.items() if n in shared}, any_layout=True)
-        theirs = _glimpsed(
-            reference, probes[1], {x: n for x, n in self._sizes.items() if n in shared}, any_layout=False
-        )
+        own = _sampled(model, probes[0], {x: n for x, n in own_sizes.items() if n in shared}, any_layout=True)
+        theirs = _sampled(reference, probes[1], {x: n for x, n in self._sizes.items() if n in shared}, any_layout=False)
         self._distances = {size: _distances(own[size], theirs[size]) for size in shared}
-        self.is_conversion = self._is_conversion(landmarks)
+        self.is_conversion = self._is_conversion(block_ends)
 
     def of(self, name: str) -> list[str]:
         """The names in the model for a layer of the reference, the best first. There may be none."""
@@ -88,7 +86,10 @@ class Counterparts:
         return list(dict.fromkeys([*namesake, *(x.name for x in sorted(found, key=rank))]))
 
     def _has_namesake(self, layer: Layer, least: float) -> bool:
-        """A name is believed unless the values belie it, as where a convolution has taken in its normalisation."""
+        """Whether the model's layer of this name is its counterpart.
+
+        The values can rule that out, as where an exporter has folded a normalisation into the convolution before it.
+        """
         try:
             own = self._model.layer(layer.name)
             self._model.select(own.name)
@@ -110,18 +111,18 @@ class Counterparts:
     def _as_deep(self, tensor: str, layer: Layer) -> bool:
         return abs(self._model.layer(tensor).depth - layer.depth) < SAME_DEPTH
 
-    def _is_conversion(self, landmarks: list[Layer]) -> bool:
+    def _is_conversion(self, block_ends: list[Layer]) -> bool:
         """Most blocks have a counterpart, and the model is not just a longer or shorter one that starts alike."""
-        close = {x: [own for own, far in self._near(x).items() if far < CLOSE] for x in landmarks}
-        hidden = [x for x in landmarks if x.depth < 1]
+        close = {x: [own for own, far in self._near(x).items() if far < CLOSE] for x in block_ends}
+        hidden = [x for x in block_ends if x.depth < 1]
         found = [x for x in hidden if close[x]]
-        ends_alike = any(self._as_deep(own, x) for x in landmarks if x.depth == 1 for own in close[x])
+        ends_alike = any(self._as_deep(own, x) for x in block_ends if x.depth == 1 for own in close[x])
         keeps_pace = all(any(self._as_deep(own, x) for own in close[x]) for x in found)
         return 2 * len(found) >= len(hidden) and (ends_alike or (keeps_pace and bool(found)))
 
 
 def random_probes(model: Model, reference: Model) -> Probes:
-    """For want of data. The model gets the reference's values, with its channels moved, wherever they fit."""
+    """Where there is no data. The model gets the reference's values, with its channels moved, wherever they fit."""
     own, theirs = (trial_feeds(x.inputs, 1, x.probe) for x in (model.compiler.network, reference.compiler.network))
     for x, y in zip(model.signature.inputs, reference.signature.inputs, strict=False):
         values = theirs.get(x.name, theirs[y.name])
@@ -146,7 +147,7 @@ def _sizes(model: Model, probe: Inputs) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Glimpses:
+class Excerpts:
     """Each layer's values at a few fixed places, as (samples, layouts, places). Whole layers would fill the memory."""
 
     layers: tuple[Layer, ...]
@@ -167,14 +168,14 @@ class Glimpses:
         return np.stack([np.ravel_multi_index(tuple(x), sides) for x in coordinates])
 
 
-def _glimpsed(
+def _sampled(
     model: Model, probe: Inputs, sizes: dict[str, int], *, any_layout: bool
 ) -> dict[int, dict[str, np.ndarray]]:
     """By size and name."""
     found: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
     if sizes:
         feeds = model.feeds(probe)
-        compiled = model.compiler.compile(Glimpses(tuple(map(model.layer, sizes)), any_layout), feeds)
+        compiled = model.compiler.compile(Excerpts(tuple(map(model.layer, sizes)), any_layout), feeds)
         for (name, size), x in zip(sizes.items(), compiled(feeds), strict=True):
             found[size][name] = np.nan_to_num(x[0], posinf=0, neginf=0).astype(float)
     return found

@@ -56,13 +56,13 @@ def _estimates(
             estimate = difference_of(own, theirs, after, before, is_exact=is_exact)
         else:
             estimate = _unpaired(own, theirs, is_exact=is_exact)
-        estimates[name] = _no_sounder(estimate, [own, theirs])
+        estimates[name] = _with_status(estimate, [own, theirs])
     for name in names:
         if (declared := info.arrays.get(name)) and declared.map:
             each = agreement(*arrays[name], log=declared.log, same_units=same_units)
             mean = PerSample(**{part: x[measured] for part, x in each.columns().items()}).mean(may_be_counts=False)
             defined = [row for both in rows.values() for row in both if row.status != "undefined"]
-            estimates[name + AGREEMENT] = _no_sounder(mean.within(-1, 1), defined)
+            estimates[name + AGREEMENT] = _with_status(mean.within(-1, 1), defined)
             report.arrays[*sides[0], name + AGREEMENT] = np.asarray(each.values)
             description = f"correlation between the two models' {name} maps"
             info.quantities[name + AGREEMENT] = Quantity(description, bounds=(-1, 1))
@@ -79,8 +79,8 @@ def _unpaired(own: Row, theirs: Row, *, is_exact: bool) -> Estimate:
     return Estimate(value, value - below, value + above, n, reason="the interval is not paired, so it is wide")
 
 
-def _no_sounder(estimate: Estimate, sides: list[Row]) -> Estimate:
-    """A comparison is no sounder than its two sides."""
+def _with_status(estimate: Estimate, sides: list[Row]) -> Estimate:
+    """A difference is undefined, or not converged, if either of its sides is."""
     if undefined := [row for row in sides if row.status == "undefined"]:
         return Estimate.undefined(undefined[0].reason)
     is_rough = estimate.status == "ok" and any(row.status == "not_converged" for row in sides)

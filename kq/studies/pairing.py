@@ -37,15 +37,15 @@ def matched(name: str, model: Model, reference: Model, chosen: list[str], probes
     counterparts = Counterparts(model, reference, chosen, probes)
     pairs = _by_counterpart(model, reference, {layer: counterparts.of(layer) for layer in chosen})
     if renamed := {own: theirs for own, theirs in pairs.items() if own != theirs}:
-        context.note(f"Layers of {name} were matched with the reference's by their values: {_told(renamed)}.")
+        context.note(f"Layers of {name} were matched with the reference's by their values: {_in_words(renamed)}.")
     rest = [layer for layer in chosen if layer not in pairs.values()]
-    # A conversion's answer is still its answer, however much it has suffered.
+    # A conversion's hidden layers pair by value or not at all. But its output pairs, however damaged it is.
     answers = {reference.layer(x).tensor for x in (reference.logits, reference.output)}
     wanted = [x for x in rest if not counterparts.is_conversion or reference.layer(x).tensor in answers]
     hidden = [] if counterparts.is_conversion else [x.name for x in model.layers if x.depth > 0]
     among = [*hidden, model.logits, model.output]
     if found := _by_depth(model, reference, wanted, among, {model.layer(layer).tensor for layer in pairs}):
-        context.note(f"Layers of {name} were matched with the reference's by depth: {_told(found)}.")
+        context.note(f"Layers of {name} were matched with the reference's by depth: {_in_words(found)}.")
     pairs |= found
     if lacking := [layer for layer in rest if layer not in found.values()]:
         problem = f"{name} has no counterpart of {listing(lacking)}."
@@ -74,12 +74,12 @@ def outline(model: Model) -> tuple[object, ...]:
     return model.layers, [(node.op_type, node.outputs[0].name) for node in model.compiler.network.nodes]
 
 
-def _told(pairs: Pairs) -> str:
+def _in_words(pairs: Pairs) -> str:
     return ", ".join(f"{own} with {theirs}" for own, theirs in pairs.items())
 
 
 def _by_counterpart(model: Model, reference: Model, options: dict[str, list[str]]) -> Pairs:
-    """Namesakes choose first. A tensor serves one of the reference's, though both may go by several names."""
+    """Layers of the same name pair first. A tensor pairs with only one tensor, though each may have several names."""
     pairs: Pairs = {}
     served: dict[str, str] = {}
     for layer in sorted(options, key=lambda layer: layer not in options[layer][:1]):
@@ -91,6 +91,7 @@ def _by_counterpart(model: Model, reference: Model, options: dict[str, list[str]
 
 
 def _by_depth(model: Model, reference: Model, wanted: list[str], among: list[str], taken: set[str]) -> Pairs:
+    """For each `wanted` layer of the reference, one from `among` the model's whose tensor is not `taken`."""
     own_ends, their_ends = ({m.layer(name).tensor: name for name in m.select()} for m in (model, reference))
     names = {x.tensor: own_ends.get(x.tensor, x.name) for x in map(model.layer, among)}
     candidates = [model.layer(name) for tensor, name in names.items() if tensor not in taken]
@@ -101,13 +102,15 @@ def _by_depth(model: Model, reference: Model, wanted: list[str], among: list[str
     own_steps, their_steps = _steps(model), _steps(reference)
 
     def cost(theirs: Layer, own: Layer) -> float:
-        twins = math.isclose(own.depth, theirs.depth) and _size(own) == _size(theirs)
+        """The terms stand in the order of their weight."""
+        is_twin = math.isclose(own.depth, theirs.depth) and _channels(own) == _channels(theirs)
+        misses_the_end = theirs.tensor in their_ends and own.tensor not in own_ends and not is_twin
         return (
             10 * ((own.name == model.logits) != (theirs.name == reference.logits))
             + 2 * (own.has_positions != theirs.has_positions)
             + (own.depth - theirs.depth) ** 2
-            + 0.01 * (theirs.tensor in their_ends and own.tensor not in own_ends and not twins)  # a block's end for one
-            + 1e-4 * (not twins)
+            + 0.01 * misses_the_end  # where the reference's layer ends a block, its partner should end one too
+            + 1e-4 * (not is_twin)
             + 1e-5 * (own_steps.get(own.tensor, 1) - their_steps.get(theirs.tensor, 1)) ** 2
         )
 
@@ -119,10 +122,10 @@ def _steps(model: Model) -> dict[str, float]:
     """A convolution, its normalisation and its activation share a depth. This is how far along such a run each is."""
     runs: dict[tuple[float, int], list[str]] = {}
     for layer in {x.tensor: x for x in model.layers}.values():
-        runs.setdefault((layer.depth, _size(layer)), []).append(layer.tensor)
+        runs.setdefault((layer.depth, _channels(layer)), []).append(layer.tensor)
     return {tensor: at / len(run) for run in runs.values() for at, tensor in enumerate(run, start=1)}
 
 
-def _size(layer: Layer) -> int:
-    """The number of channels, which is known even where a model leaves its input's size free."""
+def _channels(layer: Layer) -> int:
+    """Their number is known even where a model leaves its input's size free."""
     return math.prod(size or 1 for size, role in zip(layer.shape, layer.axes, strict=True) if role == "channel")

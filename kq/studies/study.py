@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -14,9 +14,10 @@ from kq.data import Dataset, Samples
 from kq.errors import Error, listing
 from kq.model import Loader, Model
 from kq.plugin.context import Context
+from kq.plugin.cut import Cut
 from kq.report import Report, check_folder
 from kq.report.privacy import without_folders
-from kq.signature import Signature
+from kq.signature import Inputs, Signature
 from kq.studies import pairing
 from kq.studies.cuts import cuts_between
 from kq.studies.differences import add_differences
@@ -24,6 +25,18 @@ from kq.studies.pairing import Layers, Pairs
 
 Folder = str | os.PathLike[str]
 SAME_VIEW = 0.98  # the correlation of two thumbnails that show the same part of a picture
+
+
+class Subject(NamedTuple):
+    """A model with its name and its data."""
+
+    name: str
+    model: Model
+    data: Samples
+
+    def probe(self) -> Inputs:
+        """The sample on which two models' layers are paired."""
+        return self.data.batch([0]).inputs
 
 
 class Study:
@@ -79,35 +92,18 @@ class Study:
             raise Error(f"The study has a model named {name!r} already. Give each a name of its own.")
         samples, context = self._prepare(data or self._data, model), Context()
         reference = after and (after.reference or after)
-        given = (
-            self._layers if isinstance(self._layers, Mapping) else {reference.name if reference else name: self._layers}
-        )
-        if reference is None:
-            partners = {layer: layer for layer in model.select(pairing.as_listed(model, given.get(name)))}
-        else:
+        if reference:
             _check_samples(name, samples, reference.data, context)
-            chosen = pairing.as_listed(reference.model, given.get(reference.name))
-            if name in given:
-                all_pairs = all(metric.is_pairwise for metric in self.metrics.values())
-                partners = pairing.listed(model, reference.model, given[name], chosen, all_pairs=all_pairs)
-            else:
-                probes = samples.batch([0]).inputs, reference.data.batch([0]).inputs
-                partners = pairing.matched(name, model, reference.model, chosen, probes, context)
-        cuts = []
-        if any(metric.takes("cuts") for metric in self.metrics.values()):
-            first, base, theirs = (
-                (reference.name, reference.model, reference.data) if reference else (name, model, samples)
-            )
-            named = None if given.get(first) is None else pairing.as_listed(base, given[first])
-            own = partners if reference and name in given else {}
-            probes = samples.batch([0]).inputs, theirs.batch([0]).inputs
-            cuts = cuts_between(model, base, named, own, probes)
+        own = Subject(name, model, samples)
+        first = Subject(reference.name, reference.model, reference.data) if reference else own
+        partners = self._pairs(own, first, context)
+        takes_cuts = any(metric.takes("cuts") for metric in self.metrics.values())
         is_sequential = any(metric.is_sequential for metric in self.metrics.values())
         return engine.Job(
             *(name, model, samples, partners, self._measurements, self._seed, context, reference),
             previous=after.model if after and is_sequential else None,
             is_checkpoint=is_sequential or not self._differences,
-            cuts=cuts,
+            cuts=self._cuts(own, first, partners) if takes_cuts else [],
         )
 
     def run(self, job: engine.Job) -> None:
@@ -124,6 +120,26 @@ class Study:
             add_differences(report, name, self.partners[name], self._samples[name], self._samples[reference])
         report.verdicts = without_folders(self._run.verdicts(report))
         return report
+
+    def _asked(self, first: Subject) -> Mapping[str, Layers]:
+        """The layers that the user named, by model. Those that name no model are the reference's."""
+        return self._layers if isinstance(self._layers, Mapping) else {first.name: self._layers}
+
+    def _pairs(self, own: Subject, first: Subject, context: Context) -> Pairs:
+        asked = self._asked(first)
+        chosen = pairing.as_listed(first.model, asked.get(first.name))
+        if own is first:
+            return {layer: layer for layer in own.model.select(chosen)}
+        if own.name in asked:
+            all_pairs = all(metric.is_pairwise for metric in self.metrics.values())
+            return pairing.listed(own.model, first.model, asked[own.name], chosen, all_pairs=all_pairs)
+        return pairing.matched(own.name, own.model, first.model, chosen, (own.probe(), first.probe()), context)
+
+    def _cuts(self, own: Subject, first: Subject, partners: Pairs) -> list[Cut]:
+        asked = self._asked(first)
+        chosen = None if asked.get(first.name) is None else pairing.as_listed(first.model, asked[first.name])
+        users_pairs = partners if own is not first and own.name in asked else {}
+        return cuts_between(own.model, first.model, chosen, users_pairs, (own.probe(), first.probe()))
 
     def _prepare(self, data: Dataset, model: Model) -> Samples:
         """Checkpoints take the same inputs, so the data is surveyed once for them all."""

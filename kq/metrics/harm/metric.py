@@ -70,14 +70,18 @@ class Tally:
         if self._reference.writer and self._model.writer:  # both follow the reference's text
             theirs = replace(theirs, inputs=(fed := self._reference.feeds(theirs.inputs)))
             batches = [self._following(x, fed, [theirs.indices.index(i) for i in x.indices]) for x in batches]
+        answer: np.ndarray | None
         try:
-            answer = given = self._reference.answer(theirs.inputs)
-            self._contrasts.append((self._reference.task.contrast(given, theirs), len(theirs) - 1 + 1e-9))
+            answer = self._reference.answer(theirs.inputs)
+            weight = len(theirs) - 1 + 1e-9  # a lone sample has no other to differ from, so it hardly counts
+            self._contrasts.append((self._reference.task.contrast(answer, theirs), weight))
         except kq.Error as error:
             answer = None
-            self._bar([("", "distance"), ("", "changed"), *((cut.layer, "harm") for cut in self._cuts)], str(error))
+            self._rule_out(
+                [("", "distance"), ("", "changed"), *((cut.layer, "harm") for cut in self._cuts)], str(error)
+            )
         else:
-            self._compare_answers(batches, theirs, given)
+            self._compare_answers(batches, theirs, answer)
         if not self._handovers:
             return
         expected = self._reference.activations(theirs.inputs, {partner: None for _, partner in self._handovers})
@@ -89,14 +93,16 @@ class Tally:
                     del handed[partner]
         for cut in self._cuts:
             if cut.partner not in handed:
-                self._bar([(cut.layer, "sqnr"), (cut.layer, "harm")], "the two layers differ in shape")
+                self._rule_out([(cut.layer, "sqnr"), (cut.layer, "harm")], "the two layers differ in shape")
                 continue
             real = self._reference.real_positions(theirs.inputs, cut.partner)
             both = [x if real is None else np.where(real, x, 0) for x in (handed[cut.partner], expected[cut.partner])]
             self._values[cut.layer, "sqnr"][theirs.indices] = handover.sqnr(*both)
             self._values[cut.layer, "likeness"][theirs.indices] = handover.likeness(*both)
             if lacking := [*cut.unmatched, *(name for _, name in cut.bypasses if name not in handed)]:
-                self._bar([(cut.layer, "harm")], f"a skip connection from {lacking[0]} has no counterpart of its shape")
+                self._rule_out(
+                    [(cut.layer, "harm")], f"a skip connection from {lacking[0]} has no counterpart of its shape"
+                )
             elif answer is not None:
                 start = {name: handed[name] for _, name in cut.pairs}
                 is_same = all(np.array_equal(x, expected[name]) for name, x in start.items())
@@ -112,7 +118,9 @@ class Tally:
         before: Any = 0
         for cut in self._cuts:
             if self._is_foreign(cut.layer):
-                self._bar([(cut.layer, "harm")], "the features are unrelated, as those of two separate trainings are")
+                self._rule_out(
+                    [(cut.layer, "harm")], "the features are unrelated, as those of two separate trainings are"
+                )
             added = so_far = self._result(cut.layer, "harm")
             if isinstance(so_far, kq.PerSample):
                 added, before = kq.PerSample(so_far.values - before, reason=NOT_FINITE), so_far.values
@@ -131,11 +139,11 @@ class Tally:
                 if not way.fill(model.answer(batch.inputs), batch, own, theirs) or model.task.name != task.name:
                     raise kq.Error("the two models' answers differ in kind or shape")
         except kq.Error as error:
-            self._bar([("", "distance"), ("", "changed")], str(error))
+            self._rule_out([("", "distance"), ("", "changed")], str(error))
             return
         self._values["", "distance"][theirs.indices] = distance = self._distance(answer, own, theirs)
         if (changed := task.changed(answer, own, theirs)) is None:
-            self._bar([("", "changed")], f"the answers of {task.name} are a matter of degree")
+            self._rule_out([("", "changed")], f"the answers of {task.name} are a matter of degree")
         else:
             self._values["", "changed"][theirs.indices] = np.where(np.isfinite(distance), changed, 1)
 
@@ -150,11 +158,11 @@ class Tally:
         return kq.PerSample(self._values["", "distance"] / scale, reason=NOT_FINITE)
 
     def _is_foreign(self, layer: str) -> bool:
-        """Unrelated features that the model itself makes good use of are not damaged, only its own."""
+        """Whether the features are unrelated to the reference's, yet serve the model itself. That is no damage."""
         likeness, so_far = self._values[layer, "likeness"].mean(), self._values[layer, "harm"].mean()
         return bool(abs(likeness) < UNRELATED and so_far > 2 * self._values["", "distance"].mean())
 
-    def _bar(self, places: list[tuple[str, str]], reason: str) -> None:
+    def _rule_out(self, places: list[tuple[str, str]], reason: str) -> None:
         self._obstacles = dict.fromkeys(places, reason) | self._obstacles
 
     def _result(self, layer: str, name: str) -> Any:
@@ -166,7 +174,7 @@ class Tally:
 
 
 def _chunks(reference: kq.Model, data: kq.Samples, cuts: list[kq.Cut], seed: int) -> Iterator[list[int]]:
-    """Samples that can share a batch of the reference's, as many as memory holds. Neighbours are strangers."""
+    """Samples that can share a batch of the reference's, as many as memory holds, in a random order."""
     names = {reference.logits: None} | {partner: None for cut in cuts for _, partner in cut.pairs}
     for group in data.groups(len(data), fitting.shuffled(data.ids, seed)):
         size = sum(x.nbytes for x in reference.activations(data.batch(group[:1]).inputs, names).values())

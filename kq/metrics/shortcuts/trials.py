@@ -1,4 +1,7 @@
-"""Chooses each class's pieces on one half of the samples, and confirms them on the other."""
+"""Chooses each class's pieces on one half of the samples, and confirms them on the other.
+
+A host is a sample of another class, into which a piece is pasted.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping
