@@ -1,10 +1,11 @@
 """How the input of each linear unit varies with its output, over a data set."""
 
+import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,11 +16,12 @@ from kq.graph.build import Call, Tensor
 from kq.graph.layers import Layer
 from kq.graph.trace import Tracer
 from kq.model.compiler import Draft, take
+from kq.runtime import Feeds
 
 if TYPE_CHECKING:
     from kq.model.adapter import Model
 
-REAL = "kq:real"
+REAL, MEAN = "kq:real", "kq:mean:"
 LINEAR = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 # An exporter may fold these into the weights before them, where all their other arguments are constant.
 FOLDABLE = {"BatchNormalization", "Mul", "Add", "Sub", "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze"}
@@ -34,25 +36,29 @@ class LinearUnits:
     gain: np.ndarray  # the fixed factor that follows each unit, such as a batch normalisation's
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Sums:
-    """For each linear operator, totals over samples and positions: of its output, or around the `means` of that."""
+    """For each named weight, totals over samples and positions: of its units' outputs, or around their means."""
 
-    layers: Sequence[Layer]
+    layers: tuple[Layer, ...]
     source: str
+    names: tuple[str, ...]
     is_padded: bool
-    means: Mapping[str, np.ndarray] | None = None
-    names: dict[tuple[int, Any], list[str]] = field(default_factory=dict)  # each graph's weights, as it is built
+    is_centred: bool = False
 
     def build(self, draft: Draft) -> list[Tensor]:
         tracer = draft.trace(self.layers, gradient=True)
-        found = list(_linear_calls(tracer, self.source, self.layers[0].tensor))
-        real = tracer.op.input(REAL, (draft.rows, draft.shapes[0][0])) if self.is_padded else None
-        self.names[draft.rows, draft.shapes] = [name for name, *_ in found]
-        return [x for name, call, end in found for x in self._totals(name, call, end, real, draft.compiler.rules)]
+        op, terms = tracer.op, defaultdict(list)
+        real = op.input(REAL, (draft.rows, draft.shapes[0][0])) if self.is_padded else None
+        mean = functools.cache(lambda name, size: op.input(MEAN + name, (size,)))
+        for name, call, end in _linear_calls(tracer, self.source, self.layers[0].tensor):
+            if name in self.names:
+                terms[name].append(self._totals(call, end, real, functools.partial(mean, name), draft.compiler.rules))
+        unused = [[op.constant(0.0)] * (2 if self.is_centred else 3)]  # as a recurrent weight is on a single step
+        return [op.Sum(*uses) for name in self.names for uses in zip(*terms[name] or unused, strict=True)]
 
     def _totals(
-        self, name: str, call: Call, end: Tensor, real: Tensor | None, rules: Mapping[str, Rule]
+        self, call: Call, end: Tensor, real: Tensor | None, mean: Callable[[int], Tensor], rules: Mapping[str, Rule]
     ) -> list[Tensor]:
         """The count, the outputs and the gains; or around the means, the products with the inputs and the squares."""
         y, (x, w, *_) = call.outputs[0], call.reads
@@ -67,58 +73,67 @@ class Sums:
             sums = values.sum(at for at in range(y.ndim) if at != axis)
             return sums.reshape(*(sums.size if at == _unit_axis(call) else 1 for at in range(w.ndim)))
 
-        if self.means is None:
+        if not self.is_centred:
             ones = masked(op.constant(np.ones(rest)))
             gains = ones if end is y else masked(backward(end, op.constant(np.ones(end.shape)), [y], rules)[0])
             return [total(ones), total(masked(y)), total(gains)]
-        centred = masked(y - self.means[name].reshape(np.floor_divide(y.shape, rest)))
+        shape = np.floor_divide(y.shape, rest).tolist()
+        centred = masked(y - mean(math.prod(shape)).reshape(*shape))
         products = rules[call.op_type].function(op, centred, y, x, w, **call.attributes)[1]()
         return [products / call.attributes.get("alpha", 1.0) ** 2, total(centred * centred)]
 
 
 def linear_units(model: "Model", data: Samples) -> dict[str, LinearUnits]:
     """In two passes: products with outputs that are already centred keep their precision."""
-    layers, entry, is_padded = model.task.layers, model.layer(model.entry).tensor, bool(model.signature.padding)
-    first = Sums(layers, entry, is_padded)
-    if not any(_linear_calls(_trace(model), entry, layers[0].tensor)):
+    if model.writer:
+        raise Error("The statistics of linear units cannot leave out a decoder's padding. Choose another metric.")
+    layers, entry = tuple(model.task.layers), model.layer(model.entry).tensor
+    names = tuple(dict.fromkeys(name for name, *_ in _linear_calls(_trace(model, data), entry, layers[0].tensor)))
+    if not names:
         return {}
-    totals = _totals(model, data, first)
-    means = {name: (total / count).astype(np.float32) for name, (count, total, _) in totals.items()}
-    second = _totals(model, data, Sums(layers, entry, is_padded, means))
+    request = Sums(layers, entry, names, bool(model.signature.padding))
+    first = _totals(model, data, request, {})
+    counts, outputs, gains = (first[part::3] for part in range(3))
+    means = {MEAN + name: (total / count).ravel() for name, count, total in zip(names, counts, outputs, strict=True)}
+    second = _totals(model, data, replace(request, is_centred=True), means)
     return {
-        name: LinearUnits(*(x / np.float32(count.item()) for x in (*second[name], gain)))
-        for name, (count, _, gain) in totals.items()
+        name: LinearUnits(*(x / count.item() for x in sums))
+        for name, count, *sums in zip(names, counts, second[::2], second[1::2], gains, strict=True)
     }
 
 
-def _trace(model: "Model") -> Tracer:
+def _trace(model: "Model", data: Samples) -> Tracer:
+    feeds = model.feeds(data.batch([data.shapes.index(max(data.shapes))]).inputs)
     network = model.compiler.network
-    return Draft(model.compiler, network.rows[0], network.probe, for_cpu=False).trace(model.task.layers, gradient=True)
+    draft = Draft(model.compiler, network.rows[0], tuple(feeds[x.name].shape[1:] for x in network.inputs), False)
+    return draft.trace(model.task.layers, gradient=True)
 
 
-def _totals(model: "Model", data: Samples, request: Sums) -> dict[str, list[np.ndarray]]:
-    """A run holds samples that fill it, or copies of one. Padded samples run alone, so that their axes are plain."""
-    if model.writer:
-        raise Error("The statistics of linear units cannot leave out a decoder's padding. Choose another metric.")
-    compiler, padding = model.compiler, model.signature.padding
-    totals: dict[str, list[Any]] = defaultdict(lambda: [0] * (2 if request.means else 3))
+def _totals(model: "Model", data: Samples, request: Sums, means: Feeds) -> list[np.ndarray]:
+    """Padded samples run alone, so that their axes are plain."""
+    padding, threads = model.signature.padding, model.device.threads
     size = 1 if padding else model.batch_size(data.batch([0]).inputs)
-    for group in data.groups(size * model.device.threads, np.argsort(data.ids)):
+    groups, alike = data.groups(size, np.argsort(data.ids)), Counter(data.shapes)
+
+    def sums_of(group: list[int]) -> Iterator[list[np.ndarray]]:
+        """Copies of its last sample fill a short run. A run of only those tells what to take off again."""
         feeds = model.feeds(data.batch(group).inputs)
         feeds |= {REAL: padding.real(feeds).astype(np.float32)} if padding else {}
-        left = np.arange(len(group))
-        while len(left):
-            compiled = compiler.compile(request, feeds, min(size, 1 << len(left).bit_length() - 1))
-            copies = 1 if len(left) >= compiled.rows else compiled.rows
-            rows, left = np.split(left, [1 if copies > 1 else len(left) // compiled.rows * compiled.rows])
-            sums = compiled(
-                {name: take(x, rows.repeat(copies)) for name, x in feeds.items()}, summed=len(compiled.session.outputs)
-            )
-            names = request.names[compiled.rows, tuple(feeds[x.name].shape[1:] for x in compiler.network.inputs)]
-            for place, x in enumerate(sums):
-                name, part = names[place * len(names) // len(sums)], place % (len(sums) // len(names))
-                totals[name][part] += x if copies == 1 else x / copies
-    return totals
+        compiled = model.compiler.compile(request, feeds, min(size, alike[data.shapes[group[0]]]))
+
+        def run(rows: np.ndarray) -> list[np.ndarray]:
+            return compiled.session.run({name: take(x, rows) for name, x in feeds.items()} | means)
+
+        yield from map(run, compiled.chunks(len(group)))
+        if spare := -len(group) % compiled.rows:
+            yield [x * (-spare / compiled.rows) for x in run(np.full(compiled.rows, len(group) - 1))]
+
+    shares = [groups[first::threads] for first in range(min(threads, len(groups)))]
+    return _added(model.device.map(lambda share: _added(x for group in share for x in sums_of(group)), shares))
+
+
+def _added(terms: Iterable[list[np.ndarray]]) -> list[np.ndarray]:
+    return functools.reduce(lambda total, term: list(map(np.add, total, term)), terms)
 
 
 def _linear_calls(tracer: Tracer, source: str, answer: str) -> Iterator[tuple[str, Call, Tensor]]:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import scipy
 
 import kq
 from kq import fitting
@@ -21,9 +20,10 @@ def described(
 ) -> dict[str, Any]:
     """`maps` are not negative, and NaN at padding. They lie on the grid of `place`, or else over the whole input."""
     flat = maps.reshape(len(maps), -1)
-    mass = np.nan_to_num(flat)
+    mass = np.fmax(flat, 0)
     shares = ratio(mass, mass.sum(axis=1, keepdims=True))
-    spread = ratio(np.exp(scipy.special.entr(shares).sum(axis=1, dtype=float)), np.isfinite(flat).sum(axis=1))
+    entropy = -(shares * np.log(np.maximum(shares, 1e-37))).sum(axis=1, dtype=float)
+    spread = ratio(np.exp(entropy), np.isfinite(flat).sum(axis=1))
     reason = np.where(np.isnan(spread), why_empty, "")
     results = {"map": maps, "spread": kq.PerSample(spread, reason=reason)}
     if place:

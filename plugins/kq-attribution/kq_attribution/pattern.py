@@ -47,7 +47,8 @@ def patterns(model: kq.Model, data: kq.Samples, context: kq.Context) -> dict[str
         found[name] = units.covariance / np.where(variance > ROUNDING * variance.max(), variance, np.inf)
     if not found:
         raise kq.Error("pattern needs convolutions or matrix products with float weights. Use saliency instead.")
-    aim = model.aim(data.batch([int(np.argmin(data.ids))]))
+    # A whole batch, as its graph is the one that the maps then use.
+    aim = model.aim(data.batch(data.groups(model.batch_size(data.batch([0]).inputs), np.argsort(data.ids))[0]))
     for _ in range(MOST_HALVINGS):  # units that are alike each claim the whole signal, which so grows with depth
         if (np.abs(aim.backward(weights=found).gradients[model.entry]) < LARGEST).all():
             break
