@@ -49,23 +49,20 @@ def criticality(
     sigma = NOISES * np.sqrt(np.mean(end**2))
     wrong = examiner(model, data, names)
 
-    def wrong_with(weights: np.ndarray) -> np.ndarray:
-        parts = zip(names, np.split(weights, ends), strict=True)
-        return wrong(model.with_weights({name: x.reshape(before[name].shape) for name, x in parts}))
+    def copy_at(alpha: float, noise: np.ndarray | float = 0) -> kq.Model:
+        parts = zip(names, np.split(start + float(alpha) * (end - start) + noise, ends), strict=True)
+        return model.with_weights({name: x.reshape(before[name].shape) for name, x in parts})
 
-    def noise(draw: int) -> np.ndarray:
-        return np.random.default_rng([abs(seed), draw]).standard_normal(len(end), np.float32)
-
-    trained = wrong(model)
+    noises = [np.random.default_rng([abs(seed), n]).standard_normal(len(end), np.float32) for n in range(draws)]
     errors = np.full((len(ALPHAS), 1 + len(sigma), draws, len(data)), np.nan)
-    for row, alpha in zip(errors, ALPHAS, strict=True):
-        centre = start + alpha * (end - start)
-        row[0] = trained if alpha == 1 else wrong_with(centre)
-        for level in range(len(sigma) if alpha else 0):
-            rise = row[level].mean(axis=0) - trained
-            if rise.mean() > tolerance + 2 * rise.std() / np.sqrt(len(data)):  # more noise will not mend it
-                break
-            row[level + 1] = [wrong_with(centre + sigma[level] * noise(draw)) for draw in range(draws)]
+    errors[:, 0] = wrong([*map(copy_at, ALPHAS[:-1]), model])[:, None]
+    trained, rows = errors[-1, 0, 0], np.flatnonzero(ALPHAS)
+    for level, size in enumerate(sigma.tolist()):
+        rise = errors[rows, level].mean(axis=1) - trained
+        # Where the error has surely risen too far, more noise will not mend it.
+        rows = rows[~(rise.mean(axis=1) > tolerance + 2 * rise.std(axis=1) / np.sqrt(len(data)))]
+        for draw, noise in enumerate(noises if len(rows) else []):
+            errors[rows, level + 1, draw] = wrong([copy_at(alpha, size * noise) for alpha in ALPHAS[rows]])
 
     distance = float(np.linalg.norm(end - start))
     return {
@@ -91,26 +88,27 @@ def has_the_same_weights(model: kq.Model, layers: list[str], *, initial: Any) ->
             )
 
 
-def examiner(model: kq.Model, data: kq.Samples, names: list[str]) -> Callable[[kq.Model], np.ndarray]:
-    """Gives each sample's error under a copy of the model, where only the named weights have changed."""
+def examiner(model: kq.Model, data: kq.Samples, names: list[str]) -> Callable[[list[kq.Model]], np.ndarray]:
+    """Gives each sample's error under copies of the model, where only the named weights have changed."""
     largest, unchanged = data.batch([data.shapes.index(max(data.shapes))]), last_block_before(model, names)
-    size = min(len(data), model.batch_size(largest.inputs) * model.device.threads)
-    # A short last batch would make every copy compile a second graph.
-    groups = [tuple(np.resize(group, size)) for group in data.groups(size)]
+    groups = data.groups(size := model.batch_size(largest.inputs))
 
-    @functools.cache
-    def held(group: tuple[int, ...]) -> tuple[kq.Batch, dict[str, np.ndarray] | None]:
-        batch = data.batch(group)
+    def read(number: int) -> tuple[kq.Batch, dict[str, np.ndarray] | None]:
+        batch = data.batch(groups[number])
         return batch, model.activations(batch.inputs, unchanged) if unchanged else None
 
     features = model.activations(largest.inputs, unchanged).values() if unchanged else ()
-    room = HELD_BYTES // (size * sum(x.nbytes for x in (largest.main, *features)))
+    held, room = functools.cache(read), HELD_BYTES // (size * sum(x.nbytes for x in (largest.main, *features)))
 
-    def wrong(changed: kq.Model) -> np.ndarray:
-        errors = np.empty(len(data))
-        for number, group in enumerate(groups):
-            batch, start = held(group) if number < room else (data.batch(group), None)
-            errors[list(group)] = model.task.errors(changed.answer(batch.inputs, start=start), batch)
+    def wrong(copies: list[kq.Model]) -> np.ndarray:
+        errors = np.empty((len(copies), len(data)))
+
+        def examine(number: int) -> None:
+            batch, start = held(number) if number < room else read(number)
+            answers = model.device.map(lambda copy: copy.answer(batch.inputs, start=start), copies)
+            errors[:, batch.indices] = [model.task.errors(answer, batch) for answer in answers]
+
+        model.device.map(examine, range(len(groups)))
         return errors
 
     return wrong
@@ -140,7 +138,8 @@ def bootstrap(rises: np.ndarray, sigma: np.ndarray, seed: int) -> kq.Estimate:
     rng, (draws, n) = np.random.default_rng(abs(seed)), rises.shape[2:]
 
     def redrawn(count: int) -> np.ndarray:
-        return rng.multinomial(count, np.full(count, 1 / count)) / count
+        return rng.multinomial(count, np.full(count, 1 / count), REPLICATES) / count
 
-    replicates = [least_cost(rises @ redrawn(n) @ redrawn(draws), sigma) for _ in range(REPLICATES)]
+    redone = np.einsum("aldr,rd->ral", np.tensordot(rises, redrawn(n), (3, 1)), redrawn(draws))
+    replicates = [least_cost(own, sigma) for own in redone]
     return kq.Estimate.from_replicates(least_cost(rises.mean(axis=(2, 3)), sigma), replicates, n)
