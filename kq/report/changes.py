@@ -1,4 +1,4 @@
-"""Where a model parts from the reference: the first layer that does, and the samples that change most."""
+"""Where a model diverges from the reference: the first layer that does, and the samples that change most."""
 
 import math
 from typing import NamedTuple
@@ -29,7 +29,9 @@ class Change(NamedTuple):
     value: float
 
 
-class Parting(NamedTuple):
+class Divergence(NamedTuple):
+    """How one model differs from the reference, if at all."""
+
     model: str
     layer: str | None  # the first that diverges
     verdict: Verdict
@@ -46,20 +48,20 @@ def compared(report: Contents) -> list[str]:
     return distinct(report.table["model"][report.table["versus"] != ""])
 
 
-def partings(report: Contents, models: list[str] | None = None) -> list[Parting]:
+def divergences(report: Contents, models: list[str] | None = None) -> list[Divergence]:
     """One for each of `models` that has differences from the reference. By default, for a few of them all."""
     models = models or spaced(compared(report), FEW_MODELS - 1)
-    return list(filter(None, (_parting(report, model) for model in models)))
+    return list(filter(None, (_divergence(report, model) for model in models)))
 
 
-def _parting(report: Contents, model: str) -> Parting | None:
+def _divergence(report: Contents, model: str) -> Divergence | None:
     """A verdict that names the layer, or finds the model healthy, outranks the differences between results."""
     rows = _differences(report, model)
     verdict = next((x for x in report.verdicts if x.compared == model), None)
     if verdict and (verdict.onset or verdict.level == "fine" or not rows):
         if losses := _losses(report, verdict):
-            return Parting(model, verdict.onset or None, verdict, losses, unit="")
-        return Parting(model, verdict.onset or None, verdict, _changes(report, rows))
+            return Divergence(model, verdict.onset or None, verdict, losses, unit="")
+        return Divergence(model, verdict.onset or None, verdict, _changes(report, rows))
     return _by_differences(report, rows) if rows else None
 
 
@@ -102,7 +104,7 @@ def _stated(row: Row) -> str:
     return f"the {row.quantity.replace('_', ' ')} of {row.metric} differs by {number}"
 
 
-def _by_differences(report: Contents, rows: list[Row]) -> Parting:
+def _by_differences(report: Contents, rows: list[Row]) -> Divergence:
     model, reference, defined = rows[0].model, rows[0].other, [row for row in rows if row.status != "undefined"]
     theirs = {row[1:4]: row for metric in report.metrics for row in rows_of(report, metric, [reference])}
     sizes = {place: row.value for place, row in theirs.items()}
@@ -129,7 +131,7 @@ def _by_differences(report: Contents, rows: list[Row]) -> Parting:
         evidence += small if diverging else "No difference passes what chance explains on these samples."
     next_step = "Look at the samples that changed most." * (first is not None)
     verdict = Verdict(f"{headline}.", evidence.strip(), next_step, level)
-    return Parting(model, first or None, verdict, _changes(report, rows))
+    return Divergence(model, first or None, verdict, _changes(report, rows))
 
 
 def _losses(report: Contents, verdict: Verdict) -> list[Change]:

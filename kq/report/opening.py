@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kq.plugin.verdict import Verdict
-from kq.report.changes import Parting
+from kq.report.changes import Divergence
 from kq.report.contents import Contents
 
 MOST_VERDICTS = 5
@@ -11,8 +11,8 @@ NOTHING = "Nothing found that calls for a decision."
 UNJUDGED = "None of these metrics gave a verdict, so read their numbers."
 
 
-def opening(report: Contents, partings: list[Parting]) -> tuple[list[Verdict], list[Verdict]]:
-    """The verdicts to lead with, and the rest. Unmet requirements, failed metrics and partings count among them."""
+def opening(report: Contents, divergences: list[Divergence]) -> tuple[list[Verdict], list[Verdict]]:
+    """The verdicts to lead with, and the rest. Unmet requirements, failed metrics and divergences count among them."""
     found = [
         Verdict(f"The requirement {one['requirement']} is not met.", f"Worst: {one['detail']}.", level="problem")
         for one in report.provenance.get("requirements", ())
@@ -21,10 +21,10 @@ def opening(report: Contents, partings: list[Parting]) -> tuple[list[Verdict], l
     for metric in report.provenance.get("failures", ()):
         found.append(Verdict(f"{metric} failed.", "The notes give the cause.", "Mend that and run again.", "problem"))
     said = {verdict: verdict for verdict in report.verdicts}
-    for parting in partings:
-        most = ", ".join(change.sample for change in parting.most)
-        evidence = parting.verdict.evidence + f" Changed most: {most}." * bool(most and parting.verdict.level != "fine")
-        said[parting.verdict] = replace(parting.verdict, evidence=evidence.strip())
+    for divergence in divergences:
+        verdict, most = divergence.verdict, ", ".join(change.sample for change in divergence.most)
+        evidence = verdict.evidence + f" Changed most: {most}." * bool(most and verdict.level != "fine")
+        said[verdict] = replace(verdict, evidence=evidence.strip())
     found = sorted([*found, *said.values()], key=lambda verdict: verdict.rank)
     if calling := sum(verdict.level != "fine" for verdict in found):
         count = min(calling, MOST_VERDICTS)  # a check that passed would only soften them

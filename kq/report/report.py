@@ -14,7 +14,7 @@ import pandas as pd
 
 from kq.errors import Error, listing, unknown
 from kq.report import store
-from kq.report.changes import Change, Parting, compared, partings
+from kq.report.changes import Change, Divergence, compared, divergences
 from kq.report.contents import Contents
 from kq.report.privacy import drop_inputs, inputs_held, shorten_names
 from kq.report.rows import by_quantity, distinct, grouped, rows_of
@@ -96,11 +96,11 @@ class Report(Contents):
 
     def first_divergence(self, model: str | None = None) -> str | None:
         """In a comparison, the first of a model's layers that clearly differs from the reference's, if any does."""
-        return self._parting(model).layer
+        return self._divergence(model).layer
 
     def most_changed(self, model: str | None = None) -> pd.DataFrame:
         """In a comparison, the samples by how much their results differ from the reference's, the most first."""
-        return pd.DataFrame(self._parting(model).changes, columns=Change._fields)
+        return pd.DataFrame(self._divergence(model).changes, columns=Change._fields)
 
     @property
     def passed(self) -> bool:
@@ -108,9 +108,9 @@ class Report(Contents):
         met = all(requirement["met"] for requirement in self.provenance.get("requirements", ()))
         return met and not self.provenance.get("failures")
 
-    def _parting(self, model: str | None) -> Parting:
+    def _divergence(self, model: str | None) -> Divergence:
         models = compared(self)
-        if not models or not (found := partings(self, [_choose("model", model, models)])):
+        if not models or not (found := divergences(self, [_choose("model", model, models)])):
             raise Error("This report holds no differences between models. Use kq.compare, with a metric such as sid.")
         return found[0]
 

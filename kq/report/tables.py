@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from kq.errors import printable
 from kq.plugin.result import Remark
 from kq.plugin.verdict import Verdict
-from kq.report.changes import partings
+from kq.report.changes import divergences
 from kq.report.contents import AGREEMENT, FEW_MODELS, Contents
 from kq.report.opening import opening
 from kq.report.rows import Line, Row, distinct, grouped, lines_of, rows_of, writer
@@ -90,7 +90,7 @@ def subject_of(report: Contents) -> str:
 
 def as_text(report: Contents) -> str:
     """The verdicts and every metric's tables, for a terminal of WIDTH columns."""
-    leading, others = opening(report, partings(report))
+    leading, others = opening(report, divergences(report))
     blocks = ["\n".join(map(_said, leading))]
     blocks += [_wrap(f"{subject_of(report)} on {counted(len(report.ids), 'sample')}: value [95% interval]")]
     for metric, info in report.metrics.items():

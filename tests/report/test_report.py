@@ -105,13 +105,13 @@ def series(count, differences):
 
 
 @pytest.mark.parametrize(
-    ("count", "differences", "axis", "partings"),
+    ("count", "differences", "axis", "divergences"),
     [(1, False, "layer", 0), (2, False, "model", 0), (4, True, "layer", 3), (5, True, "model", 3)],
 )
-def test_the_shape_of_the_rows_picks_the_axis(count, differences, axis, partings):
+def test_the_shape_of_the_rows_picks_the_axis(count, differences, axis, divergences):
     text = str(series(count, differences))
     assert {line.split()[0] for line in text.splitlines() if line.endswith(" q")} == {axis}
-    assert text.count("first diverges") == partings
+    assert text.count("first diverges") == divergences
 
 
 def test_any_of_many_models_has_a_first_divergence():

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from kq.report.changes import partings
+from kq.report.changes import divergences
 from kq.report.contents import FEW_MODELS, Contents
 from kq.report.findings import findings_of
 from kq.report.opening import opening
@@ -39,7 +39,7 @@ def page(report: Contents, *, framed: bool = False) -> str:
     """`framed` leaves out the links within the page, which in a frame would lead to the page around it."""
     galleries = sum(len(maps.map_names(report, metric)) for metric in report.metrics)
     sections = [_section(report, metric, MAP_BYTES // max(galleries, 1)) for metric in report.metrics]
-    previews, parted = report.previews[: maps.MOST_SAMPLES], partings(report)
+    previews, diverged = report.previews[: maps.MOST_SAMPLES], divergences(report)
     return TEMPLATES.get_template("page.html").render(
         report=report,
         subject=subject_of(report),
@@ -47,8 +47,8 @@ def page(report: Contents, *, framed: bool = False) -> str:
         framed=framed,
         sections=sections,
         glance=next(((one["name"], gallery) for one in sections for gallery in one["galleries"]), None),
-        partings=parted,
-        verdicts=opening(report, parted),
+        divergences=diverged,
+        verdicts=opening(report, diverged),
         previews=previews,
         previews_by_id={report.ids[preview.index]: preview for preview in previews},
         short=short_names(distinct(layer for model in report.models.values() for layer in model.layers)),
