@@ -15,7 +15,7 @@ PREPROCESS_HELP = (
 )
 
 Model = Annotated[str, Argument(help=MODEL_HELP, show_default=False)]
-Data = Annotated[Path, Argument(help="A picture or a folder of them, or a .npy, .npz, .csv, .tsv or .txt file.")]
+Data = Annotated[Path, Argument(help="A folder of pictures or recordings, a sheet, or a .npy, .npz or .txt file.")]
 LayerNames = Annotated[list[str] | None, Option(help="Names or globs, with commas between. Default: about six blocks.")]
 Preprocess = Annotated[str | None, Option(help=PREPROCESS_HELP)]
 Out = Annotated[Path | None, Option("--out", "-o", help="A folder for the report. An interrupted run resumes from it.")]

@@ -42,7 +42,7 @@ class Objects:
             if scene.size == (upright[::-1] if orientation > 4 else upright):  # as for masks
                 corners = _turned(corners, orientation)
             corners = _followed(corners, source.steps, *upright)
-        facts = [(value, int(x["category_id"]), bool(x.get("iscrowd"))) for value, x in scene.things]
+        facts = [(value, int(x["category_id"]), x.get("iscrowd") in (1, "1")) for value, x in scene.things]
         shown = (corners[:, 2:].clip(0, 1) > corners[:, :2].clip(0, 1)).all(axis=1)
         concepts, categories, crowds = np.array(facts, int).reshape(-1, 3)[shown].T
         return cls(corners[shown].clip(0, 1), concepts, categories, crowds.astype(bool))

@@ -33,14 +33,16 @@ class Feature:
         return cls(column := sheet.named(name), sheet.header[column])
 
 
-def encode(sheet: Sheet, features: Sequence[Feature], gaps: bool) -> tuple[np.ndarray, tuple[Feature, ...]]:
+def encode(
+    sheet: Sheet, features: Sequence[Feature], gaps: bool, notes: list[str]
+) -> tuple[np.ndarray, tuple[Feature, ...]]:
     """The model's input, and its columns, with those that the sheet already holds one-hot known as such."""
     numeric = [n for n, feature in enumerate(features) if feature.category is None]
     values = np.zeros((len(sheet), len(features)))
     values[:, numeric] = sheet.numbers([features[n].column for n in numeric], gaps)
     for column in {feature.column for feature in features if feature.category is not None}:
         places = [n for n, feature in enumerate(features) if feature.column == column]
-        values[:, places] = _one_hot(sheet, column, [str(features[n].category) for n in places])
+        values[:, places] = _one_hot(sheet, column, [str(features[n].category) for n in places], notes)
 
     stems: dict[str, dict[int, str]] = defaultdict(dict)
     known = list(features)
@@ -76,7 +78,7 @@ def _splits(name: str) -> list[tuple[str, str]]:
     return [(name[: mark.start()], name[mark.end() :]) for mark in re.finditer("[=_]", name)][::-1]
 
 
-def _one_hot(sheet: Sheet, column: int, categories: list[str]) -> np.ndarray:
+def _one_hot(sheet: Sheet, column: int, categories: list[str], notes: list[str]) -> np.ndarray:
     """An encoder may drop the first category in sorted order, which is then all zeros. Any other must be known."""
 
     def value(cell: str) -> tuple[bool, float | str]:
@@ -90,7 +92,10 @@ def _one_hot(sheet: Sheet, column: int, categories: list[str]) -> np.ndarray:
     }
     strange = [cell for cell, row in rows.items() if not any(row)]
     if len(strange) == 1 and strange[0].lower() not in MISSING and value(strange[0]) < min(known):
-        strange = []
+        notes.append(  # it names no cell, as notes go into reports
+            f"{sheet.place(cells.index(strange.pop()))}, column {sheet.header[column]!r}: the model does not know "
+            "this category. It sorts first, so it was taken for the one that an encoder drops, which is all zeros."
+        )
     if strange:
         cell = max(strange, key=lambda cell: (cell.lower() in MISSING, value(cell)))
         raise Error(

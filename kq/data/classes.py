@@ -35,7 +35,8 @@ def read_class_map(given: Any) -> ClassMap:
     for row, (own, other) in enumerate(zip(*map(sheet.column, columns), strict=True)):
         if mapping.setdefault(own, other) != other:
             raise Error(f"{sheet.place(row)}, gives {own!r} a second class of the model. Keep one of them.")
-    return {sheet.header[columns[0]]: sheet.header[columns[1]]} | mapping  # in case that was no header
+    own, other = (sheet.header[n] for n in columns)
+    return mapping if re.fullmatch(r"column \d+", own) else {own: other} | mapping  # the header may be an entry too
 
 
 def model_classes(signature: Signature) -> tuple[str, ...]:

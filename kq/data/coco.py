@@ -41,7 +41,7 @@ def read(path: Path, wanted: Sequence[str], every: bool) -> tuple[list[Scene | N
     """The scene of each wanted name, and the names of the categories."""
     try:
         file = json.loads(read_text(path))
-        shift = any(thing["category_id"] == 0 for thing in file["annotations"])  # in a concept map, 0 is nothing
+        shift = any(int(thing["category_id"]) == 0 for thing in file["annotations"])  # in a concept map, 0 is nothing
         things = defaultdict(list)
         for thing in file["annotations"]:
             things[str(thing["image_id"])].append((int(thing["category_id"]) + shift, thing))
@@ -64,13 +64,15 @@ def _region(thing: dict[str, Any], height: int, width: int) -> np.ndarray:
             raise ValueError("the run lengths do not fill the picture")
         return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
     if not outline:
-        x, y, wide, tall = thing["bbox"]
+        x, y, wide, tall = map(float, thing["bbox"])
         outline = [[x, y, x + wide, y, x + wide, y + tall, x, y + tall]]
     return np.any([_inside(np.reshape(corners, (-1, 2)).astype(float), height, width) for corners in outline], axis=0)
 
 
 def _inside(corners: np.ndarray, height: int, width: int) -> np.ndarray:
     """The pixels whose centres have an odd number of the polygon's edges to their left."""
+    if not np.isfinite(corners).all():
+        raise ValueError("a corner is not a finite number")
     (x0, y0), (x1, y1), centres = corners.T, np.roll(corners, 1, axis=0).T, np.arange(height)[:, None] + 0.5
     rows, edges = np.nonzero((y0 <= centres) != (y1 <= centres))
     crossings = x0[edges] + (rows + 0.5 - y0[edges]) * (x1 - x0)[edges] / (y1 - y0)[edges]

@@ -3,8 +3,9 @@
 import io
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,7 @@ def read_cells(path: Path, known: Collection[str]) -> tuple[pd.DataFrame, bool]:
         if suffix == ".parquet":
             return pd.read_parquet(path), True
         if suffix in (".jsonl", ".ndjson"):  # read_json would take numbers under some names for dates
-            return pd.json_normalize([json.loads(line) for line in read_text(path).split("\n") if line.strip()]), True
+            return pd.json_normalize(list(_records(path))), True
         return _workbook(path, known) if suffix == ".xlsx" else _delimited(read_text(path), path.name, known), False
     except ImportError:
         raise Error(f"{path.name} needs the pyarrow library. Install it with: pip install '.[parquet]'") from None
@@ -53,6 +54,14 @@ def head(cells: pd.DataFrame) -> list[list[str]]:
 def _filled(cells: pd.DataFrame) -> pd.DataFrame:
     text = np.frompyfunc(lambda cell: "" if cell != cell else str(cell).strip(), 1, 1)(cells.to_numpy())
     return pd.DataFrame(text, cells.index, dtype=object)[(text != "").any(axis=1)]
+
+
+def _records(path: Path) -> Iterator[Any]:
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        try:
+            yield from [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise Error(f"{path.name}, line {number}: {error.msg}. Each line must hold one JSON object.") from None
 
 
 def _workbook(path: Path, known: Collection[str]) -> pd.DataFrame:

@@ -98,7 +98,7 @@ class SheetData:
             )
         if not columns:
             notes.append(f"The model gets the columns in the file's order: {listing(header)}.")
-        values, known = encode(sheet, features, signature.takes_nan)
+        values, known = encode(sheet, features, signature.takes_nan, notes)
         return values, labels, known
 
     def _is_array(self, signature: Signature) -> bool:

@@ -33,6 +33,7 @@ def read(folder, things, kind="concepts", side=8):
         {"segmentation": {"size": [8, 8], "counts": [17, 3, 5, 3, 36]}},
         {"segmentation": {"size": [8, 8], "counts": "a0350o0"}},
         {"segmentation": [], "bbox": [2, 1, 2, 3]},
+        {"bbox": ["2", "1", "2", "3"], "category_id": "0"},
     ],
 )
 def test_every_way_to_outline_a_thing(tmp_path, thing):
@@ -59,6 +60,7 @@ def test_a_category_numbered_0_is_still_a_concept(tmp_path):
     [
         ({"bbox": [2, 1, 2, 3]}, 16, r"drawn on \(16, 16\)"),
         ({"segmentation": {"size": [8, 8], "counts": [1, 2]}}, 8, "malformed"),
+        ({"bbox": [2, 1, 2, np.nan]}, 8, "not a finite number"),
         ({"category_id": None}, 8, "not COCO"),
     ],
 )

@@ -192,10 +192,16 @@ def test_a_category_is_one_unit(read, text, names):
 
 def test_only_the_first_category_may_be_dropped(read):
     model = table_model(names=("hue_green", "hue_red"))
-    assert whole(read("hue,age\nblue,1\nred,2\n"), model).inputs.tolist() == [[0, 0], [0, 1]]
+    batch = whole(read("hue,age\nblue,1\nred,2\n"), model)
+    assert batch.inputs.tolist() == [[0, 0], [0, 1]] and "line 2, column 'hue'" in batch.data.notes[0]
     for cell in ("teal", ""):
         with pytest.raises(Error, match=f"line 3, column 'hue': '{cell}'"):
             read(f"hue,age\nred,1\n{cell},2\n").prepare(model)
+
+
+def test_a_broken_line_of_json_is_named(read):
+    with pytest.raises(Error, match=r"rows\.jsonl, line 3"):
+        read('{"a": 1}\n\n{"a": 2,}\n', "rows.jsonl")
 
 
 def test_flags_that_can_hold_together_are_no_category(read):
