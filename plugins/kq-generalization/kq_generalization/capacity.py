@@ -1,6 +1,5 @@
 """How many labels a network can memorise (Bartlett et al., 2019), and a linear head on a layer (Cover, 1965)."""
 
-import bisect
 import functools
 import math
 from collections import defaultdict
@@ -70,7 +69,17 @@ def most_fitted(x: np.ndarray, rng: np.random.Generator) -> int:
     signed = x[rng.permutation(count)[:most]] * rng.choice([-1, 1], (most, 1))
     # No head fits where some mean of the signed samples is 0.
     columns, zero = np.c_[signed * math.sqrt(count / width), np.ones(most)].T, np.eye(1, width + 1, width)[0]
-    return bisect.bisect(range(1, most + 1), False, key=lambda n: scipy.optimize.nnls(columns[:, :n], zero)[1] < APART)
+    fits, fails, n = 0, most + 1, min(2 * width, most)  # Cover's median comes first
+    while fails - fits > 1:
+        weights, distance = scipy.optimize.nnls(columns[:, :n], zero)
+        if distance < APART:  # the samples after the last in that mean play no part
+            fails = int(np.flatnonzero(weights)[-1]) + 1
+        else:  # and neither do those that would bring no mean closer
+            fits = n + int(np.argmax([*((zero - columns[:, :n] @ weights) @ columns[:, n:] > 0), True]))
+        # The answer is seldom further from the median than a few times the root of the width.
+        n = int(np.clip((fits + fails) // 2, n - (leap := math.ceil(2 * math.sqrt(width))), max(n + leap, fits + 1)))
+        n = min(n, fails - 1)
+    return fits
 
 
 def vc_bound(operators: list[kq.Operator], n: int) -> kq.Estimate:
