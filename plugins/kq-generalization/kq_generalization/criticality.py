@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
 
 import numpy as np
 
@@ -12,6 +13,25 @@ ALPHAS = np.linspace(0, 1, 5)
 NOISES = 2.0 ** np.arange(-5, 4)  # in units of the root mean square of the module's trained weights
 REPLICATES = 200
 HELD_BYTES = 2**28  # of the data and its features, which dozens of passes then share
+
+
+@dataclass(frozen=True)
+class Start(kq.Options):
+    """The untrained model, which is loaded once for all the layers."""
+
+    initial: Any = None
+
+    def resolve(self, model: kq.Model, data: kq.Samples, layers: list[str], context: kq.Context) -> Self:
+        if self.initial is None:
+            raise kq.Error("criticality needs its option 'initial': the same network as it was before training.")
+        initial = kq.load(self.initial)
+        for name in (name for layer in layers for name in model.learned(layer)):
+            if name not in initial.weights or initial.weights[name].shape != model.weights[name].shape:
+                raise kq.Error(
+                    f"The initial model has no weight {name!r} of the shape {model.weights[name].shape}. "
+                    "Give the same network as it was before training, exported in the same way."
+                )
+        return replace(self, initial=initial)
 
 
 @kq.metric(
@@ -36,12 +56,12 @@ def criticality(
     layer: str,
     seed: int,
     *,
-    initial: Any,
+    untrained: Start = Start(),
     tolerance: Annotated[float, kq.Range(above=0, below=1)] = 0.05,
     draws: kq.Count = 3,
 ) -> dict[str, Any]:
     """How much the model relies on what each module has learned."""
-    names, before = model.learned(layer), kq.load(initial).weights
+    names, before = model.learned(layer), untrained.initial.weights
     if not names:
         return dict.fromkeys(criticality.quantities, kq.Estimate.undefined("the layer has no weights", len(data)))
     start, end = (np.concatenate([weights[name].ravel() for name in names]) for weights in (before, model.weights))
@@ -75,17 +95,6 @@ def criticality(
         "sigma": sigma,
         "weights": np.array(names),
     }
-
-
-@criticality.check
-def has_the_same_weights(model: kq.Model, layers: list[str], *, initial: Any) -> None:
-    before = kq.load(initial).weights
-    for name in (name for layer in layers for name in model.learned(layer)):
-        if name not in before or before[name].shape != model.weights[name].shape:
-            raise kq.Error(
-                f"The initial model has no weight {name!r} of the shape {model.weights[name].shape}. "
-                "Give the same network as it was before training, exported in the same way."
-            )
 
 
 def examiner(model: kq.Model, data: kq.Samples, names: list[str]) -> Callable[[list[kq.Model]], np.ndarray]:
