@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 import kq
 from kq import runtime
@@ -160,7 +159,7 @@ class Run:
             self.note(f"{metric} failed{f' for {listing(models)}' if len(self.models) > 1 else ''}: {cause}")
         rows = [{"model": one.model, "metric": one.metric, **row} for one in finished for row in one.outcome.rows]
         report = Report(
-            pd.DataFrame(rows),
+            rows,
             {(one.model, one.metric, *key): array for one in finished for key, array in one.outcome.arrays.items()},
             metrics={
                 x.metric.name: replace(MetricInfo.of(x.metric, self._merged(x.metric.name)), subset=x.subset)

@@ -153,7 +153,7 @@ class Network:
         per_row = max(self._growth * math.prod(shapes[0]), 1)
         room = min(GPU_VALUES / per_row, gpu_bytes / self.row_bytes(shapes)) if gpu_bytes else CACHED_VALUES / per_row
         fitting = 2 ** max(0, math.floor(math.log2(room)))
-        return int(np.clip(min(fitting, 2 ** math.ceil(math.log2(samples))), self.rows[0], self.rows[-1]))
+        return max(self.rows[0], min(fitting, 2 ** math.ceil(math.log2(samples)), self.rows[-1]))
 
     def variant(self, *, rows: int | None = None, resized: bool = False) -> dict[str, Tensor]:
         """The tensors at another batch size, or at other sizes of the free axes. Empty where that cannot be traced."""

@@ -118,6 +118,7 @@ class Compiler:
     def __init__(self, network: Network, index: LayerIndex, device: Device, rules: Mapping[str, Rule]) -> None:
         self.network, self.index, self.device, self.rules = network, index, device, rules
         self.lender: Compiler | None = None  # whose forward graphs this one uses, with its own weights
+        self.methods: dict[Request, str] = {}  # how the gradient is had along each route that has one
         self._most_rows = MOST_ROWS
         room = int(device.memory * CACHE_SHARE) or CACHE_BYTES
         # However large the model, a forward and a backward graph fit together.

@@ -179,8 +179,11 @@ class Route(Gradient):
         return [y, *sources]
 
     def method(self, compiler: Compiler) -> str:
-        y, *sources = compiler.describe(self)
-        return STRAIGHT_THROUGH if any(call.op_type in QUANTISERS for call in path(sources, y)[0]) else REVERSE_MODE
+        if self not in compiler.methods:
+            y, *sources = compiler.describe(self)
+            rounds = any(call.op_type in QUANTISERS for call in path(sources, y)[0])
+            compiler.methods[self] = STRAIGHT_THROUGH if rounds else REVERSE_MODE
+        return compiler.methods[self]
 
 
 def gradient_method(compiler: Compiler, layer: Layer, site: Layer, gradients: Gradients) -> str:

@@ -1,5 +1,6 @@
 """The contract between a metric and the engine."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -79,27 +80,30 @@ class Metric:
         return any(map(self.takes, _PAIR))
 
     def takes(self, argument: str, stage: str = "measure") -> bool:
-        return stage in self.stages and argument in inspect.signature(self.stages[stage]).parameters
+        return stage in self.stages and argument in _parameters(self.stages[stage])
 
     def run(self, stage: str, keywords: Mapping[str, Any], **arguments: Any) -> Any:
         """Call a stage with what it names of `arguments` and of the options."""
         if stage not in self.stages:
             return None
         available = {**keywords, **arguments}
-        return self.stages[stage](
-            **{name: available[name] for name in inspect.signature(self.stages[stage]).parameters}
-        )
+        return self.stages[stage](**{name: available[name] for name in _parameters(self.stages[stage])})
 
     def _add(self, stage: str, function: Stage) -> Stage:
         self.stages[stage] = function
         keywords = {option.group or name for name, option in self.options.items()}
-        for name in inspect.signature(function).parameters:
+        for name in _parameters(function):
             if name not in ARGUMENTS[stage] | keywords:
                 remedy = "Options come after a * in the metric's own function."
                 raise unknown(f"argument of {function.__name__},", name, sorted(ARGUMENTS[stage] | keywords), remedy)
         if self.takes("batch") and (self.takes("features") or self.is_pairwise):
             raise Error(f"{self.name} takes a batch, so it cannot take features or another model. Take data instead.")
         return function
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(stage: Stage) -> tuple[str, ...]:
+    return tuple(inspect.signature(stage).parameters)
 
 
 def metric(

@@ -131,13 +131,19 @@ class Contents:
 
     def add_rows(self, rows: pd.DataFrame | list[dict[str, Any]]) -> None:
         """Each has the table's columns, and may have an `Estimate`'s remarks as dicts."""
-        frame = pd.DataFrame(rows).reindex(columns=[*COLUMNS, "remarks"])
-        for reason, parts in frame[["reason", "remarks"]].dropna().itertuples(index=False):
-            if parts and reason == "; ".join(map(str, remarks := [Remark(**part) for part in parts])):
-                self.remarks[reason] = remarks
-        types = dict.fromkeys(COLUMNS, "float64") | dict.fromkeys(TEXT_COLUMNS, "str") | {"n": "int64"}
-        frame = frame[COLUMNS].astype(object).fillna(dict.fromkeys(TEXT_COLUMNS, "")).astype(types)
-        self.table = pd.concat([self.table, frame], ignore_index=True)
+        rows = rows.to_dict("records") if isinstance(rows, pd.DataFrame) else rows
+        for row in (row for row in rows if isinstance(row.get("remarks"), list | tuple) and row["remarks"]):
+            if row.get("reason") == "; ".join(map(str, remarks := [Remark(**part) for part in row["remarks"]])):
+                self.remarks[row["reason"]] = remarks
+
+        def column(name: str) -> Any:
+            values = [row.get(name) for row in rows]
+            if name in TEXT_COLUMNS:
+                return pd.Series(["" if pd.isna(x) else x for x in values], dtype="str")
+            return np.array(values, np.int64 if name == "n" else np.float64)
+
+        frame = pd.DataFrame({name: column(name) for name in COLUMNS})
+        self.table = pd.concat([self.table, frame], ignore_index=True) if len(self.table) else frame
 
     def map_keys(self) -> list[tuple[str, str, str, str]]:
         """The keys of the arrays that are drawn over the inputs."""

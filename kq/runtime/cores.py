@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -67,7 +68,7 @@ def working(until: threading.Event | None = None) -> Iterator[None]:
 @contextmanager
 def blas_threads(most: int) -> Iterator[None]:
     """numpy would otherwise use every core from within each thread. The last run to end restores the caller's limit."""
-    blas = ThreadpoolController().select(user_api="blas")
+    blas = _blas(len(sys.modules))
     with _lock:
         _limits.append(blas.limit(limits=max(1, min([most, *(library["num_threads"] for library in blas.info())]))))
     try:
@@ -75,6 +76,12 @@ def blas_threads(most: int) -> Iterator[None]:
     finally:
         with _lock:
             _limits.pop().restore_original_limits()
+
+
+@functools.lru_cache(maxsize=1)
+def _blas(modules: int) -> ThreadpoolController:
+    """Finding the libraries is slow, and only an import brings another."""
+    return ThreadpoolController().select(user_api="blas")
 
 
 def check_stop() -> None:
