@@ -39,8 +39,8 @@ def capacity(
     features.require_finite(*layers)
     longest = data.batch([data.shapes.index(max(data.shapes))])
     results: dict[str, dict[str, Any]] = {"": {"vc_bound": vc_bound(model.operators(longest.inputs), len(data))}}
-    for layer in layers:
-        x = whitened(features.pooled(layer)[np.argsort(data.ids)])
+    pooled = [features.pooled(layer)[np.argsort(data.ids)] for layer in layers]
+    for layer, x in zip(layers, fitting.side_by_side(whitened, pooled, model.device.threads), strict=True):
         rngs = np.random.default_rng(abs(seed)).spawn(trials)
         counts = np.array(fitting.side_by_side(functools.partial(most_fitted, x), rngs, model.device.threads))
         whole = counts == len(x)

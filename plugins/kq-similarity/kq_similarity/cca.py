@@ -6,7 +6,7 @@ import numpy as np
 
 import kq
 from kq import fitting
-from kq_similarity.pairs import CONSTANT, require, varies
+from kq_similarity.pairs import CONSTANT, by_layer, require, varies
 
 SAMPLES_PER_COMPONENT = 5  # with as many components as samples, any two layers would correlate perfectly
 SHUFFLES = 16
@@ -24,6 +24,7 @@ SHUFFLES = 16
     version=2,
 )
 def cca(
+    model: kq.Model,
     data: kq.Samples,
     layers: list[str],
     features: kq.Features,
@@ -35,9 +36,14 @@ def cca(
 ) -> dict[tuple[str, str], dict[str, Any]]:
     """Whether two layers' channels span the same directions."""
     most, order = min(components, len(data) // SAMPLES_PER_COMPONENT), fitting.shuffled(data.ids, seed)
-    ours = {name: basis(features.pooled(name)[order], most) for name in layers}
-    theirs = {name: basis(other_features.pooled(name)[order], most) for name in other_layers}
-    return {(a, b): correlate(x, y) for a, x in ours.items() for b, y in theirs.items()}
+
+    def bases(own: kq.Features, names: list[str]) -> dict[str, np.ndarray]:
+        return by_layer(lambda x: basis(x[order], most), {name: own.pooled(name) for name in names}, model)
+
+    ours = bases(features, layers)
+    theirs = ours if other_features is features else bases(other_features, other_layers)
+    found = by_layer(lambda x: {b: correlate(x, y) for b, y in theirs.items()}, ours, model)
+    return {(a, b): found[a][b] for a in ours for b in theirs}
 
 
 @cca.check
@@ -49,8 +55,10 @@ def basis(x: np.ndarray, most: int) -> np.ndarray:
     """The leading principal components, orthonormal. Those that are only float32's rounding are left out."""
     if not varies(x):
         return x[:, :0]
-    directions, sizes, _ = np.linalg.svd(x - x.mean(axis=0, dtype=float), full_matrices=False)
-    return directions[:, sizes > 1e-6 * np.linalg.norm(x)][:, :most]
+    centred, is_tall = x - x.mean(axis=0, dtype=float), len(x) > x.shape[1]
+    powers, axes = np.linalg.eigh(centred.T @ centred if is_tall else centred @ centred.T)
+    kept = np.flatnonzero(powers > 1e-12 * np.square(x, dtype=float).sum())[::-1][:most]
+    return np.linalg.qr(centred @ axes[:, kept]).Q if is_tall else axes[:, kept]
 
 
 def correlate(x: np.ndarray, y: np.ndarray) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import kq
 from kq import fitting
 from kq_similarity.pairs import CONSTANT, require, varies
 
-SLICE_VALUES = 2**23  # of a layer in memory at a time
+SLICE_VALUES = 2**20  # of a layer in memory at a time: few enough to stay in the cache
+SHARES = 4  # of the slices, which are summed side by side
 
 
 @kq.metric(
@@ -17,6 +18,7 @@ SLICE_VALUES = 2**23  # of a layer in memory at a time
     version=2,
 )
 def cka(
+    model: kq.Model,
     data: kq.Samples,
     layers: list[str],
     features: kq.Features,
@@ -30,9 +32,10 @@ def cka(
 ) -> dict[tuple[str, str], dict[str, Any]]:
     """Whether two layers find the same samples alike."""
     terms: dict[tuple[str, str], list[np.ndarray]] = {(a, b): [] for a in layers for b in other_layers}
+    threads = model.device.threads
     for part in np.array_split(fitting.shuffled(data.ids, seed), -(-len(data) // block)):
-        ours = kernels(features, data, part, unbiased)
-        theirs = ours if other_features is features else kernels(other_features, other_data, part, unbiased)
+        ours = kernels(features, data, part, unbiased, threads)
+        theirs = ours if other_features is features else kernels(other_features, other_data, part, unbiased, threads)
         for (a, b), found in terms.items():
             x, y = ours[a], theirs[b]
             found.append(np.stack([hsic(x, y, unbiased), hsic(x, x, unbiased), hsic(y, y, unbiased)]))
@@ -44,23 +47,29 @@ def has_samples(data: kq.Samples) -> None:
     require("cka", data, 5)
 
 
-def kernels(features: kq.Features, data: kq.Samples, part: np.ndarray, unbiased: bool) -> dict[str, np.ndarray]:
+def kernels(
+    features: kq.Features, data: kq.Samples, part: np.ndarray, unbiased: bool, threads: int
+) -> dict[str, np.ndarray]:
     # The nth tokens of two sentences have nothing to do with each other.
     pool = data.signature.inputs[0].is_token_ids or len(set(data.shapes)) > 1
-    if pool:
-        return {name: centred(gram(features.pooled(name)[part]), unbiased) for name in features.layers}
-    return {name: centred(gram(stored), unbiased) for name, stored in features.of(part).items()}
+    layers = {name: features.pooled(name)[part] for name in features.layers} if pool else features.of(part)
+    return {name: centred(gram(x, threads), unbiased) for name, x in layers.items()}
 
 
-def gram(features: Any) -> np.ndarray:
+def gram(features: Any, threads: int) -> np.ndarray:
     n, channels, *positions = features.shape
-    total, step = np.zeros((n, n)), max(1, SLICE_VALUES // (n * int(np.prod(positions))))
-    for first in range(0, channels, step):
-        x = features[:, first : first + step].reshape(n, -1)
-        if varies(x) or not np.isfinite(x).all():
-            x -= x.mean(axis=0)  # changes no result, and keeps float32's digits for the differences
-            total += x @ x.T
-    return total
+    step = -(-SLICE_VALUES // (n * int(np.prod(positions))))
+
+    def of_share(share: int) -> np.ndarray:
+        total = np.zeros((n, n))
+        for first in range(share * step, channels, SHARES * step):
+            x = features[:, first : first + step].reshape(n, -1)
+            if varies(x) or not np.isfinite(x).all():
+                x -= x.mean(axis=0)  # changes no result, and keeps float32's digits for the differences
+                total += x @ x.T
+        return total
+
+    return np.sum(fitting.side_by_side(of_share, range(SHARES), threads), axis=0)
 
 
 def centred(kernel: np.ndarray, unbiased: bool) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 import kq
 from kq import fitting
-from kq_similarity.pairs import CONSTANT, require, varies
+from kq_similarity.pairs import CONSTANT, by_layer, require, varies
 
 WAYS = ("linearly", "through up to one ReLU", "through up to two ReLUs")
 RIDGES = np.geomspace(1e-9, 1e3, 25)  # in units of the kernel's largest eigenvalue
@@ -27,6 +27,7 @@ MOST_SCORED = 4000
     version=2,
 )
 def consistency(
+    model: kq.Model,
     data: kq.Samples,
     layers: list[str],
     features: kq.Features,
@@ -41,8 +42,8 @@ def consistency(
     order = fitting.shuffled(data.ids, seed)[: train + MOST_SCORED]
     ours = {name: features.pooled(name)[order] for name in layers}
     theirs = {name: other_features.pooled(name)[order] for name in other_layers}
-    forth = {b: shares(source, ours, train) for b, source in theirs.items()}
-    back = forth if other_features is features else {a: shares(source, theirs, train) for a, source in ours.items()}
+    forth = by_layer(lambda source: shares(source, ours, train), theirs, model)
+    back = forth if other_features is features else by_layer(lambda source: shares(source, theirs, train), ours, model)
     return {
         (a, b): dict(zip(consistency.quantities, [*forth[b][a], *back[a][b]], strict=True))
         for a in ours
