@@ -32,6 +32,7 @@ class Job:
     previous: Model | None = None  # the model before this one, if a metric takes it
     is_checkpoint: bool = False  # of the reference's network, so its layers are reported under their partners' names
     cuts: Sequence[Cut] = ()  # where the reference can take over, if a metric takes that
+    share: tuple[list[int], int] | None = None  # if it has only some of the samples: which, and of how many
 
     def __post_init__(self) -> None:
         self.model, self.layers = self.model.given(self.data), list(self.partners)
@@ -64,6 +65,7 @@ class Job:
     def release(self) -> None:
         """Give back the disk and memory that later jobs do not need."""
         self.model, self.previous = rebuilt(self.model), None
+        self.features.model = self.model  # else features that stay would keep the compiled graphs
         if self.reference or not any(one.metric.is_pairwise for one in self.measurements):
             self.features = Features(self.model, self.data, self.layers, keep=False)
 
@@ -89,6 +91,7 @@ class Job:
         """The same job on some of the samples."""
         part = copy.copy(self)
         vars(part).pop("everything", None)
+        part.share = subset, len(self.data)
         part.data, part.reference = self.data.only(subset), self.reference and self.reference.only(subset)
         part.features = Features(self.model, part.data, self.layers, keep=self._keeps_features)
         return part

@@ -125,10 +125,7 @@ class Run:
             if subset:
                 self.note(f"To save time, {names} got {len(subset)} of the {len(job.data):,} samples. {NAME_IT}")
             with closing(Work(self._out, keeps_inputs=self._keep_inputs)) as work:
-                for part in stages.measure(own, together, self._workers, work):
-                    if subset and part.outcome:
-                        part.outcome = subsets.widened(part.outcome, subset, len(job.data))
-                    finished.append(_finished(job, part))
+                finished += [_finished(job, part) for part in stages.measure(own, together, self._workers, work)]
         self._seconds += time.monotonic() - started
         return finished
 

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kq.data import Batch, Samples
-from kq.engine import keys
+from kq.engine import keys, subsets
 from kq.engine.executors import Workers
 from kq.engine.job import Job
 from kq.engine.measurement import Measurement
@@ -22,7 +22,6 @@ from kq.graph.network import MOST_ROWS
 from kq.model import Model
 from kq.model.compiler import with_room
 from kq.plugin.context import Context
-from kq.plugin.cut import Cut
 from kq.plugin.result import PerSample
 from kq.report.rows import grouped
 
@@ -114,7 +113,7 @@ def measure(job: Job, measurements: list[Measurement], workers: Workers, work: W
                     work.add_piece(part.key, [samples[i] for i in assignment.indices] if work else [], columns)
         work.commit()
 
-    finish = partial(_finish, other=job.reference or job, cuts=job.cuts)
+    finish = partial(_finish, job)
     for part, result in _run_here("measure", job, [part for part in parts if part.is_open], finish, workers):
         part.outcome, part.error = result
         part.pieces, part.fitted = [], None
@@ -138,7 +137,8 @@ def _resume(part: Part, code: str, job: Job, work: Work, samples: list[int]) -> 
         pair = (
             [other.name, keys.plain(other.model), other.layers, other.everything] if part.metric.is_pairwise else None
         )
-        part.final_key = keys.digest([part.key, job.everything, pair, repr(job.cuts) * part.metric.takes("cuts")])
+        cuts = repr(job.cuts) * part.metric.takes("cuts")
+        part.final_key = keys.digest([part.key, job.everything, job.share, pair, cuts])
         part.outcome = work.outcome(part.final_key)
     if part.outcome is None:
         part.pieces = work.pieces(part.key, samples)
@@ -231,14 +231,16 @@ def _waiting(parts: list[Part], count: int) -> Iterator[tuple[list[Part], np.nda
         waits[:, alike] = False
 
 
-def _finish(part: Part, arguments: dict[str, Any], other: Job, cuts: Sequence[Cut]) -> Outcome:
-    metric = part.metric
+def _finish(job: Job, part: Part, arguments: dict[str, Any]) -> Outcome:
+    metric, other, cuts = part.metric, job.reference or job, job.cuts
     if metric.takes("batch"):
         results = join(part.pieces, len(arguments["data"]))
     else:
         pair = {"other": other.model, "other_data": other.data, "other_features": other.features, "cuts": cuts}
         result = part.run("measure", **arguments, **pair, other_layers=other.layers_for(metric))
         results = by_layer(metric, "measure", part.scope, result)
+    per_sample = {name for named in results.values() for name in named}
+    per_sample |= {*metric.quantities, *(name for name, array in metric.arrays.items() if array.map)}
     if "summary" in metric.stages:
         values: Any = {
             layer: {name: x.values if isinstance(x, PerSample) else x for name, x in named.items()}
@@ -254,4 +256,4 @@ def _finish(part: Part, arguments: dict[str, Any], other: Job, cuts: Sequence[Cu
         )
     outcome = Outcome()
     outcome.add(metric, results, other.name)
-    return outcome
+    return subsets.widened(outcome, *job.share, apart=returned - per_sample) if job.share else outcome

@@ -1,6 +1,7 @@
 """The part of the data that a costly metric gets when nobody asked for it by name."""
 
 import dataclasses
+from collections.abc import Container
 
 import numpy as np
 
@@ -35,15 +36,18 @@ def affordable(passes: int, model: Model, data: Samples, seed: int) -> list[int]
     return sorted(in_turn(data, seed)[:count].tolist()) if count < len(data) else None
 
 
-def widened(outcome: Outcome, subset: list[int], count: int) -> Outcome:
-    """With a row for every sample in each array that has one for each of the subset. The others are NaN, or empty."""
+def widened(outcome: Outcome, subset: list[int], count: int, apart: Container[str]) -> Outcome:
+    """With a row for every sample in each array that has one for each of the subset. The others are NaN, or empty.
 
-    def widen(array: np.ndarray) -> np.ndarray:
-        if array.shape[:1] != (len(subset),):
+    The arrays that are set `apart` have rows for something else, such as classes, however many those are.
+    """
+
+    def widen(name: str, array: np.ndarray) -> np.ndarray:
+        if name in apart or array.shape[:1] != (len(subset),):
             return array
         blank, dtype = ("", array.dtype) if array.dtype.kind == "U" else (np.nan, np.result_type(array, np.float32))
         whole = np.full((count, *array.shape[1:]), blank, dtype)
         whole[subset] = array
         return whole
 
-    return dataclasses.replace(outcome, arrays={key: widen(array) for key, array in outcome.arrays.items()})
+    return dataclasses.replace(outcome, arrays={key: widen(key[1], array) for key, array in outcome.arrays.items()})

@@ -16,6 +16,11 @@ def costly(batch):
     return {"first": batch.inputs.reshape(len(batch), -1)[:, 0], "map": batch.inputs.squeeze(1)}
 
 
+@costly.summary
+def corners(values):
+    return {"corners": np.nanmean(values["map"][:, ::7, ::7], axis=0).ravel()}
+
+
 @kq.metric(quantities={"first": "the first class's score"}, needs=["classifier"], default_passes=1)
 def of_classifiers(model, batch):
     return {"first": model.scores(batch.inputs)[:, 0]}
@@ -46,6 +51,7 @@ def test_a_costly_metric_gets_a_stated_subset_from_all_classes_unless_it_is_name
     rows = report.table[report.table.metric == "costly"]
     assert set(rows.n) == {4} and not any("undefined" in reason for reason in rows.reason)
     assert {preview.index for preview in report.previews} >= set(subset)
+    assert report.array("costly", "corners", model="b").shape == (4,)  # as many as the subset, but not of samples
     assert np.isfinite(named.array("costly", "first")).all()
 
 
