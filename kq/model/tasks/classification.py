@@ -87,9 +87,9 @@ class Classification(Task):
         totals = np.bincount(labels, minlength=self.width)
         hits = np.bincount(labels[values["predicted"] == labels], minlength=len(totals))
         seen = np.flatnonzero(totals)
-        names = dict(zip(labels.tolist(), map(data.label_name, range(n)), strict=True))
+        last = dict(zip(labels.tolist(), range(n), strict=True))  # a sample of each class
         return {
-            "k": rates(hits[seen], totals[seen], [names[label] for label in seen], n),
+            "k": rates(hits[seen], totals[seen], [data.label_name(last[label]) for label in seen], n),
             "evenness": evenness(hits[seen], totals[seen], seed),
             "accuracy": values["predicted"] == labels,
             "per_class": np.where(totals > 0, hits / np.maximum(totals, 1), np.nan),

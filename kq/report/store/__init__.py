@@ -121,7 +121,7 @@ def plain(value: Any, *, tagged: bool = False) -> Any:
     if isinstance(value, Mapping):
         return {str(key): plain(item, tagged=tagged) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, tagged=tagged) for item in value]
+        return [item if type(item) is str else plain(item, tagged=tagged) for item in value]  # ids are many
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)} if tagged else None
     return value if isinstance(value, str | int | float | None) else str(value)
