@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -205,6 +205,17 @@ class LayerIndex:
             live = {x for x in live if any(y in ahead and y not in done for y in self._flow.readers.get(x, ()))}
             found.append([self.name_of(x) for x in sorted(live - {layer.tensor}, key=self._order.__getitem__)])
         return found
+
+    def complete(self, cuts: Sequence[set[str]], ends: Iterable[Layer]) -> Iterator[bool]:
+        """For each set of tensors in turn, whether the earlier sets reach the later and the `ends` only through it."""
+        sources = {name: reads(x) for name, x in self._producers.items() if x.op_type not in ("Shape", "Size")}
+        last = {x.tensor for x in ends}
+        for place, cut in enumerate(cuts):
+            waiting = list(reached := last.union(*cuts[place + 1 :]) - cut)
+            while waiting:
+                waiting += (fresh := set(sources.get(waiting.pop(), ())) - reached - cut)
+                reached |= fresh
+            yield all(map(reached.isdisjoint, cuts[:place]))
 
     @functools.cached_property
     def _answering(self) -> set[str]:

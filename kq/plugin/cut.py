@@ -11,6 +11,7 @@ class Cut:
     partner: str
     bypasses: tuple[tuple[str, str], ...] = ()  # skip connections, each by the model's name and the reference's
     unmatched: tuple[str, ...] = ()  # the reference's skip connections that have no counterpart
+    is_complete: bool = False  # whether earlier cuts reach the reference's answer only through this one's tensors
 
     @property
     def pairs(self) -> tuple[tuple[str, str], ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from dataclasses import replace
 
 from kq.errors import Error
 from kq.graph.layers import Layer
@@ -30,7 +31,12 @@ def cuts_between(model: Model, reference: Model, chosen: list[str] | None, given
         for layer in layers
         if layer in own
     )
-    return list({cut.layer: cut for cut in cuts}.values())
+    distinct = list({cut.layer: cut for cut in cuts}.values())
+    if reference.compiler.rounds:  # in pieces, its integer kernels would be fused in another way
+        return distinct
+    handed = [{reference.layer(name).tensor for _, name in cut.pairs} for cut in distinct]
+    complete = index.complete(handed, reference.task.layers)
+    return [replace(cut, is_complete=x) for cut, x in zip(distinct, complete, strict=True)]
 
 
 def _counterparts(model: Model, reference: Model, wanted: list[str], probes: Probes) -> dict[str, str]:

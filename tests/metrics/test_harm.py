@@ -56,6 +56,17 @@ def test_a_skip_connection_is_handed_over_too():
     assert column(report, "harm") == pytest.approx(dict.fromkeys(["first", "inner", "second"], power), rel=1e-4)
 
 
+def test_integers_that_pass_a_cut_are_those_of_the_features_that_were_handed_over():
+    text = """(float[N, 6] x) => (float[N, 2] y) {
+        first = MatMul(x, a)  best = ArgMax <axis = 1> (first)  second = MatMul(first, b)
+        picked = GatherElements <axis = 1> (second, best)  third = Mul(second, picked)  y = MatMul(third, c) }"""
+    reference, copy = linear(text), linear(text, a=-A)
+    power = np.mean((reference.predict(X) - copy.predict(X)) ** 2)
+    assert compare(reference, copy, layers=["first", "second", "third"]).value("harm", "harm", "first") == (
+        pytest.approx(power, rel=1e-4)
+    )
+
+
 def test_harm_that_a_later_layer_undoes_is_no_divergence():
     report = compare(linear(), linear(a=2 * A, b=B / 2, c=-C))
     assert report.value("harm", "harm", "first") > 0 and report.first_divergence() == "y"

@@ -13,7 +13,7 @@ from kq import fitting
 from kq.metrics.harm import handover
 from kq.metrics.harm.verdict import verdict_on
 
-HELD_BYTES = 2**28  # of features. Each cut has its own graph, so many samples pass one before the next is built
+HELD_BYTES = 2**28  # of features
 UNRELATED = 0.3  # features that correlate less may be in an order of their own
 NOT_FINITE = "the model's values are not finite"
 WHOLE = ("", "")
@@ -70,9 +70,12 @@ class Tally:
         if self._reference.writer and self._model.writer:  # both follow the reference's text
             theirs = replace(theirs, inputs=(fed := self._reference.feeds(theirs.inputs)))
             batches = [self._following(x, fed, [theirs.indices.index(i) for i in x.indices]) for x in batches]
+        partners = {partner: None for _, partner in self._handovers}
+        expected = self._reference.activations(theirs.inputs, partners) if partners else {}
         answer: np.ndarray | None
         try:
-            answer = self._reference.answer(theirs.inputs)
+            last = next((cut.pairs for cut in reversed(self._cuts) if cut.is_complete), ())
+            answer = self._reference.answer(theirs.inputs, start={name: expected[name] for _, name in last})
             weight = len(theirs) - 1 + 1e-9  # a lone sample has no other to differ from, so it hardly counts
             self._contrasts.append((self._reference.task.contrast(answer, theirs), weight))
         except kq.Error as error:
@@ -84,14 +87,13 @@ class Tally:
             self._compare_answers(batches, theirs, answer)
         if not self._handovers:
             return
-        expected = self._reference.activations(theirs.inputs, {partner: None for _, partner in self._handovers})
         handed = {partner: x.copy() for partner, x in expected.items()}
         for batch in batches:
             features = self._model.activations(batch.inputs, {own: None for own, _ in self._handovers})
             for (own, partner), way in self._handovers.items():
                 if partner in handed and not way.fill(features[own], batch, handed[partner], theirs):
                     del handed[partner]
-        for cut in self._cuts:
+        for place, cut in enumerate(self._cuts):
             if cut.partner not in handed:
                 self._rule_out([(cut.layer, "sqnr"), (cut.layer, "harm")], "the two layers differ in shape")
                 continue
@@ -106,7 +108,7 @@ class Tally:
             elif answer is not None:
                 start = {name: handed[name] for _, name in cut.pairs}
                 is_same = all(np.array_equal(x, expected[name]) for name, x in start.items())
-                mixed = answer if is_same else self._reference.answer(theirs.inputs, start=start)
+                mixed = answer if is_same else self._onward(theirs.inputs, start, self._cuts[place + 1 :])
                 self._values[cut.layer, "harm"][theirs.indices] = self._distance(answer, mixed, theirs)
 
     def results(self) -> dict[tuple[str, str], dict[str, Any]]:
@@ -126,6 +128,14 @@ class Tally:
                 added, before = kq.PerSample(so_far.values - before, reason=NOT_FINITE), so_far.values
             results[cut.layer, cut.partner] = {"harm": so_far, "added": added, "sqnr": self._result(cut.layer, "sqnr")}
         return results
+
+    def _onward(self, inputs: Any, start: dict[str, np.ndarray], later: list[kq.Cut]) -> np.ndarray:
+        """The reference's answer, by graphs from each cut to the next, so that each weight is compiled once."""
+        for names in ([name for _, name in cut.pairs] for cut in later if cut.is_complete):
+            if new := [name for name in names if name not in start]:
+                start = start | self._reference.activations(inputs, new, start=start)
+            start = {name: start[name] for name in names}
+        return self._reference.answer(inputs, start=start)
 
     def _following(self, batch: kq.Batch, fed: dict[str, np.ndarray], rows: list[int]) -> kq.Batch:
         text = {name: x[rows] for name, x in fed.items() if name.startswith("decoder_")}
@@ -175,7 +185,7 @@ class Tally:
 
 def _chunks(reference: kq.Model, data: kq.Samples, cuts: list[kq.Cut], seed: int) -> Iterator[list[int]]:
     """Samples that can share a batch of the reference's, as many as memory holds, in a random order."""
-    names = {reference.logits: None} | {partner: None for cut in cuts for _, partner in cut.pairs}
+    names = {partner: None for cut in cuts for _, partner in cut.pairs} | {reference.logits: None}
     for group in data.groups(len(data), fitting.shuffled(data.ids, seed)):
         size = sum(x.nbytes for x in reference.activations(data.batch(group[:1]).inputs, names).values())
         yield from data.groups(max(1, HELD_BYTES // (3 * size)), group)
