@@ -78,7 +78,7 @@ class _Stdout:
 def _spare_the_collector() -> None:
     """The libraries' objects live as long as the process. Scanning them, while they load and at exit, takes 0.6 s."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.disable)
+    atexit.register(gc.freeze)  # Python's last collections run even if the collector is disabled
 
 
 def main() -> None:
