@@ -1,5 +1,6 @@
 """Runs one job after another, and gathers their outcomes into a report."""
 
+import functools
 import logging
 import platform
 import time
@@ -56,6 +57,7 @@ class Run:
         self._previews: list[Preview] = []
         self._notes: dict[str, None] = {}
         self._seconds = 0.0
+        self._code = functools.cache(keys.code)  # which reads every source file
 
     def note(self, text: str) -> None:
         if text not in self._notes:
@@ -125,7 +127,8 @@ class Run:
             if subset:
                 self.note(f"To save time, {names} got {len(subset)} of the {len(job.data):,} samples. {NAME_IT}")
             with closing(Work(self._out, keeps_inputs=self._keep_inputs)) as work:
-                finished += [_finished(job, part) for part in stages.measure(own, together, self._workers, work)]
+                parts = stages.measure(own, together, self._workers, work, self._code)
+            finished += [_finished(job, part) for part in parts]
         self._seconds += time.monotonic() - started
         return finished
 

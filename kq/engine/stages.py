@@ -22,11 +22,13 @@ from kq.graph.network import MOST_ROWS
 from kq.model import Model
 from kq.model.compiler import with_room
 from kq.plugin.context import Context
+from kq.plugin.contract import Metric
 from kq.plugin.result import PerSample
 from kq.report.rows import grouped
 
 log = logging.getLogger("kq")
 AMPLE_VALUES, FEWEST_BATCHES = 2**16, 8
+Code = Callable[[Metric], str]
 Attempt = tuple[Any, Exception | None]
 
 
@@ -88,12 +90,12 @@ class Batches:
         return [attempt(measure, *self.calls[call]) for call in calls]
 
 
-def measure(job: Job, measurements: list[Measurement], workers: Workers, work: Work) -> list[Part]:
+def measure(job: Job, measurements: list[Measurement], workers: Workers, work: Work, code: Code) -> list[Part]:
     """Every part of these measurements, each with its outcome or its error."""
     parts = [Part(one, scope) for one in measurements for scope in job.scopes(one.metric)]
     samples = keys.samples(job.data).tolist() if work else []
     kept = [x for x in measurements if work.keeps_inputs or not any(a.shows_inputs for a in x.metric.arrays.values())]
-    codes = {one: keys.code(one.metric) for one in kept if work and one.is_installed}
+    codes = {one: code(one.metric) for one in kept if work and one.is_installed}
     for part in parts:
         if part.measurement in codes:
             _resume(part, codes[part.measurement], job, work, samples)

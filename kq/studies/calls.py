@@ -14,6 +14,8 @@ from kq.studies.requirements import Requirement, gated_metrics
 from kq.studies.study import Folder, Study, as_dataset
 
 OVER_TRAINING = ("knowledge_points", "learning")
+KEPT_BYTES = 2**27  # of the checkpoints that were loaded to be checked. The rest are loaded again
+NODE_BYTES = 20_000  # a guess at what a node and its traces take
 
 
 def measure(
@@ -102,8 +104,8 @@ def timeline(
 ) -> Report:
     """Follow any metrics across a training run.
 
-    `checkpoints` is a folder, a list or a dict by name, and should start with the untrained network. Files are loaded
-    one at a time. Further keywords go to `kq.load`.
+    `checkpoints` is a folder, a list or a dict by name, and should start with the untrained network. Large files are
+    loaded one at a time. Further keywords go to `kq.load`.
     """
     sources = in_order(checkpoints)
     study = Study(
@@ -115,16 +117,23 @@ def timeline(
             return rebuilt(load(sources[name], device=device, threads=threads, **facts))
 
     first, *others = sources
-    start = loaded(first)
+    kept = {first: (start := loaded(first))}
+    room = KEPT_BYTES // (
+        sum(x.nbytes for x in start.weights.values()) + NODE_BYTES * len(start.compiler.network.nodes)
+    )
     for name in others:
-        if cause := _misfit(loaded(name), start):
+        if cause := _misfit(model := loaded(name), start):
             raise Error(
                 f"The weights of {name!r} do not line up with those of {first!r}: {cause}. Give checkpoints of one "
                 "network, all exported in one way; kq.export keeps every weight under its own name."
             )
+        if len(kept) <= room:
+            kept[name] = model
+        del model
         start.compiler.collect()
+    del start
     for name in sources:
-        model = rebuilt(start) if name == first else loaded(name)
+        model = kept.pop(name, None) or loaded(name)
         with concerning(name):
             study.add(name, model)
     return study.report()
