@@ -56,7 +56,7 @@ SECTIONS = {
         "*Layer channels_first",
         "-*Positions | extent arrange pool over_input",
         "*Batch targets rng | units",
-        "*Samples model_labels | require batches model_flags words picture",
+        "*Samples model_labels | require batches longest model_flags words picture",
         "*Features pooled | spread of require_finite alongside",
         "*Context | note",
         "*Task check judge score errors distance | changed response truth has_odds log_odds",

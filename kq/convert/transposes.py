@@ -50,4 +50,4 @@ def _only_transposes(node: ir.Node, graph: ir.Graph) -> bool:
 def _transpose(weight: ir.Value) -> None:
     assert weight.const_value is not None
     weight.const_value = ir.tensor(weight.const_value.numpy().T.copy(), name=weight.name)
-    weight.shape = ir.Shape(weight.const_value.shape.dims)
+    weight.shape = ir.Shape(weight.const_value.numpy().shape)

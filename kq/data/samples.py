@@ -212,6 +212,10 @@ class Samples:
         """The samples, as batches of up to `size`."""
         return (self.batch(group, seed=seed) for group in self.groups(size, indices))
 
+    def longest(self) -> Batch:
+        """The longest sample, alone. Where the samples are all of one size, that is the first."""
+        return self.batch([self.shapes.index(max(self.shapes))])
+
     def batch(self, indices: Sequence[int], *, seed: int = 0, context: Context | None = None) -> Batch:
         chosen = _as_indices(indices)
         indices, kinds = chosen.tolist(), self._kinds[chosen]

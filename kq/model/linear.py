@@ -103,7 +103,7 @@ def linear_units(model: "Model", data: Samples) -> dict[str, LinearUnits]:
 
 
 def _trace(model: "Model", data: Samples) -> Tracer:
-    feeds = model.feeds(data.batch([data.shapes.index(max(data.shapes))]).inputs)
+    feeds = model.feeds(data.longest().inputs)
     network = model.compiler.network
     draft = Draft(model.compiler, network.rows[0], tuple(feeds[x.name].shape[1:] for x in network.inputs), False)
     return draft.trace(model.task.layers, gradient=True)

@@ -119,7 +119,7 @@ class Regions:
     """The one grid that all the layers are pooled to. A sequence is cut into stretches, without its padding."""
 
     def __init__(self, model: kq.Model, data: kq.Samples, layers: list[str], most: int) -> None:
-        batch, main = data.batch([data.shapes.index(max(data.shapes))]), model.signature.inputs[0]
+        batch, main = data.longest(), model.signature.inputs[0]
         self._is_ragged = len(set(data.shapes)) > 1 or model.real_positions(batch.inputs, main.name) is not None
         self._places: dict[str, kq.Positions] = {}
         for name in layers:

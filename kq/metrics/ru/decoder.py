@@ -42,10 +42,6 @@ def own_layout(layer: kq.Layer, values: np.ndarray) -> np.ndarray:
     return np.moveaxis(values, 1, layer.axes.index("channel")) if "channel" in layer.axes else values[:, 0]
 
 
-def longest(data: kq.Samples) -> kq.Batch:
-    return data.batch([data.shapes.index(max(data.shapes))])
-
-
 class Means:
     """The mean input of all folds but one, which is the guess that a decoder has to beat."""
 
@@ -86,12 +82,12 @@ class Ridge:
     def fit(
         cls, model: kq.Model, data: kq.Samples, features: kq.Features, layer: str, site: Site, linear: bool, seed: int
     ) -> tuple[Self, Means]:
-        largest = site.read(model, longest(data))[0]
-        is_ragged = len(set(data.shapes)) > 1 or model.real_positions(longest(data).inputs, site.name) is not None
+        largest = site.read(model, data.longest())[0]
+        is_ragged = len(set(data.shapes)) > 1 or model.real_positions(data.longest().inputs, site.name) is not None
         kept = None if is_ragged else features[site.name]  # or each layer's fit would decode all the pictures again
         order, stored = fitting.shuffled(data.ids, seed), features[layer]
         features.require_finite(layer)
-        place = place_over(model, longest(data), layer, site.name)
+        place = place_over(model, data.longest(), layer, site.name)
         tiling = Tiling.of(stored[order[:1]], largest, place, len(data), is_ragged)
         design = Design.of(tiling, _examples(features, layer, order, tiling), 0 if linear else HIDDEN, seed)
 
@@ -164,8 +160,8 @@ class Given:
 
 
 def mean_inputs(model: kq.Model, data: kq.Samples, site: Site, seed: int) -> Means:
-    order, means = fitting.shuffled(data.ids, seed), Means(site.read(model, longest(data))[0].shape[1:])
+    order, means = fitting.shuffled(data.ids, seed), Means(site.read(model, data.longest())[0].shape[1:])
     for fold in range(FOLDS):
-        for batch in data.batches(model.batch_size(longest(data).inputs), indices=order[fold::FOLDS]):
+        for batch in data.batches(model.batch_size(data.longest().inputs), indices=order[fold::FOLDS]):
             means.add(fold, *site.read(model, batch))
     return means

@@ -11,7 +11,7 @@ import numpy as np
 
 import kq
 from kq import fitting
-from kq.metrics.ru.decoder import FOLDS, Given, Ridge, Site, longest, mean_inputs, own_layout
+from kq.metrics.ru.decoder import FOLDS, Given, Ridge, Site, mean_inputs, own_layout
 from kq.metrics.ru.picture import SHOWN, reconstructions
 
 FEWEST_SAMPLES = 2 * FOLDS
@@ -164,7 +164,7 @@ def fit_decoder(
         made, means = given, mean_inputs(model, data, site, seed)
     else:
         made, means = Ridge.fit(model, data, features, layer, site, decoder == "linear", seed)
-    solves = solves or max(FEWEST_SAMPLES, SOLVED_VALUES // site.read(model, longest(data))[0].size)
+    solves = solves or max(FEWEST_SAMPLES, SOLVED_VALUES // site.read(model, data.longest())[0].size)
     solved = np.isin(np.arange(len(data)), fitting.shuffled(data.ids, seed)[:solves])
     return Fitted(site, made, means.held_out(), fitting.folds(data.ids, FOLDS, seed), solved)
 

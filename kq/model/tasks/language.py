@@ -48,7 +48,7 @@ class Language(Task):
         return as_logits(y, self.form)
 
     def check(self, model: Model, data: Samples) -> None:
-        batch = data.batch([data.shapes.index(max(data.shapes))])
+        batch = data.longest()
         if not model.signature.inputs[0].is_token_ids:
             raise Error("A perplexity needs a model that takes token ids. Choose another task with task=.")
         places, other = np.flatnonzero(self.real(batch)), _by_name(batch)

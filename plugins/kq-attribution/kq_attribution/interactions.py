@@ -67,12 +67,12 @@ def is_small_enough(
     model: kq.Model, data: kq.Samples, *, target: Any, grid: int, units: Any, groups: Any, orders: Any, baseline: Any
 ) -> None:
     targets.check_target(model, data, target=target)
-    longest = data.shapes.index(max(data.shapes))
-    x, cells, playing = layout(model, data.batch([longest]), grid, units)
+    longest = data.longest()
+    x, cells, playing = layout(model, longest, grid, units)
     if len(playing) > MOST_PLAYERS:
         raise kq.Error(
             f"interactions takes up to {MOST_PLAYERS} units, as its cost grows with their square, and the sample "
-            f"{data.ids[longest]!r} has {len(playing)}. Shorten it, or join units with a coarser grid or with units."
+            f"{longest.ids[0]!r} has {len(playing)}. Shorten it, or join units with a coarser grid or with units."
         )
     for group in [] if groups is None else list(groups) or [[]]:
         if np.ndim(group) != 1 or not 2 <= len(set(group) & set(range(cells.count))) == len(group) <= LARGEST_GROUP:

@@ -72,14 +72,14 @@ def l2x(
 
 @l2x.check
 def has_a_choice(model: kq.Model, data: kq.Samples, *, k: int, grid: int) -> None:
-    count = parts_of(model, data.batch([data.shapes.index(max(data.shapes))]), grid).units.count
+    count = parts_of(model, data.longest(), grid).units.count
     if k >= count:
         raise kq.Error(f"l2x would keep all of a sample's {count} units. Choose a k below that, or a finer grid.")
 
 
 @l2x.fit
 def learn(model: kq.Model, data: kq.Samples, seed: int, *, k: int, grid: int, steps: int) -> Learned:
-    largest = parts_of(model, longest := data.batch([data.shapes.index(max(data.shapes))]), grid)
+    largest = parts_of(model, longest := data.longest(), grid)
     size, task = max(largest.values.size, model.answer(longest.inputs).size), model.task
     chosen = fitting.shuffled(data.ids, seed)[: np.clip(MOST_VALUES // size, 1, MOST_SAMPLES)]
     batches = list(data.batches(len(chosen), indices=chosen))

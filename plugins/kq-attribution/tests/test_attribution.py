@@ -230,6 +230,12 @@ def test_impossible_interactions_are_refused(options, message):
         kq.measure(SMALL, DATA, {interactions: options})
 
 
+def test_the_words_in_brackets_are_left_out_with_the_inputs():
+    subject = kq.testing.text_model(), kq.testing.text_data(2), interactions
+    kept, bare = ({key[3] for key in kq.measure(*subject, keep_inputs=x).arrays} for x in (True, False))
+    assert kept - bare == {"brackets"}
+
+
 def test_a_pretrained_model_reads_not_bad_as_one_phrase():
     model = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     report = kq.measure(model, ["it is not bad"], [interactions, saliency])

@@ -37,7 +37,7 @@ def capacity(
 ) -> dict[str, dict[str, Any]]:
     """How many random labels the network could fit, and how many a linear head on each layer does."""
     features.require_finite(*layers)
-    longest = data.batch([data.shapes.index(max(data.shapes))])
+    longest = data.longest()
     results: dict[str, dict[str, Any]] = {"": {"vc_bound": vc_bound(model.operators(longest.inputs), len(data))}}
     pooled = [features.pooled(layer)[np.argsort(data.ids)] for layer in layers]
     for layer, x in zip(layers, fitting.side_by_side(whitened, pooled, model.device.threads), strict=True):
