@@ -11,31 +11,25 @@ import torch
 
 import kq
 from benchmarks import twins
-from benchmarks.depth import contest, summed
+from benchmarks.adam import GRID, Problem
 from benchmarks.harness import LAST_STAGE, RESNET18, THREADS, Row, pets, race, timed
-from benchmarks.schedules import GRID, Baseline
+from benchmarks.noise import TUNED, contest, summed
 from kq.model import rebuilt
 from kq.runtime import driver
 
 PICTURES, SCENES = 64, 256
 
 
-def steps(model: kq.Model, twin: twins.Twin, x: np.ndarray) -> Iterator[Row]:
-    """It leaves PyTorch in its faster layout."""
-
-    def in_torch(problem: Baseline, layout: torch.memory_format) -> None:
-        Baseline.layout = layout
-        twin.net.to(memory_format=layout)
-        problem.distortion(problem.start.requires_grad_(), 2).sum().backward()
+def step(model: kq.Model, problem: Problem) -> Row:
+    def in_torch() -> None:
+        problem.distortion(problem.start().requires_grad_(), torch.arange(len(x)), 2).sum().backward()
         torch.cuda.synchronize()
 
-    layouts, problem = [torch.contiguous_format, torch.channels_last], Baseline(twin.up_to(LAST_STAGE), x, 1.0)
-    theirs = [race(partial(in_torch, problem, layout), rounds=9)[0] for layout in layouts]
-    in_torch(problem, layouts[np.argmin(theirs)])
+    x = problem.x.numpy(force=True)
     units = kq.Units.of(x.shape[1:], model.signature.inputs[0].axes[1:], GRID)
     keys, sigma = np.arange(2 * len(x)).reshape(-1, 2), np.full((len(x), 2, units.count), 0.1)
-    [ours] = race(partial(model.distortion(x, LAST_STAGE, units.index, draws=2), keys, sigma), rounds=9)
-    yield Row(f"A solver's step, ResNet-18, {keys.size} rows", ours, min(theirs), "PyTorch")
+    times = race(partial(model.distortion(x, LAST_STAGE, units.index, draws=2), keys, sigma), in_torch, rounds=9)
+    return Row(f"A solver's step, ResNet-18, {keys.size} rows", *times, "PyTorch", 1.5)
 
 
 def against_the_cpu(model: kq.Model, data: kq.Dataset, layer: str) -> Iterator[Row]:
@@ -60,12 +54,14 @@ def run() -> Iterator[Row]:
     yield from against_the_cpu(model, pets(PICTURES), LAST_STAGE)
     if torch.cuda.is_available():
         data, twin = pets(PICTURES).prepare(model.signature), twins.resnet18(model)
-        x, twin.batch = twins.pictures(data).numpy(), PICTURES
+        x = twins.pictures(data)
         twin.net.cuda()
         torch.set_default_device("cuda")
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-        yield from steps(model, twin, x[: PICTURES // 2])
-        job = f"`sid` to the same entropy, ResNet-18, {len(x)} samples"
-        yield summed(job, [contest(model, twin, LAST_STAGE, x, float(data.scale))])
+        torch.backends.cudnn.benchmark = True
+        yield step(model, Problem(twin.up_to(LAST_STAGE), x[: PICTURES // 2].cuda(), float(x.std()), PICTURES))
+        seconds, report = timed(lambda: kq.measure(rebuilt(model), x.numpy(), "sid", layers=LAST_STAGE))
+        problem = Problem(twin.up_to(LAST_STAGE), x.cuda(), float(x.std()), PICTURES)
+        found = contest(problem, TUNED[LAST_STAGE], report, "sid", LAST_STAGE)
+        yield summed(f"`sid`, ResNet-18's last stage, {len(x)} photographs", seconds, [found])
     if failed:
         sys.exit("The tests that are marked cuda failed.")

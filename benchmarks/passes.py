@@ -1,4 +1,4 @@
-"""A forward and a backward pass, against PyTorch with frozen weights in its faster memory layout."""
+"""A forward pass, and a forward and backward one, against frozen, folded PyTorch in its faster memory layout."""
 
 import copy
 from collections.abc import Iterator
@@ -6,32 +6,35 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.utils.flop_counter
 import transformers as hub
 
 import kq
+from benchmarks import twins
 from benchmarks.harness import THREADS, Row, race
 
 
-def compared(job: str, model: kq.Model, net: torch.nn.Module, x: np.ndarray, target: float, peak: float) -> Row:
-    net = net.eval().requires_grad_(False)
+def compared(job: str, model: kq.Model, net: torch.nn.Module, x: np.ndarray, target: float) -> Iterator[Row]:
     cotangent = np.random.default_rng(0).standard_normal(model.predict(x).shape, np.float32)
+    layouts = [torch.contiguous_format, torch.channels_last][: 2 if x.ndim == 4 else 1]
+    nets = {one: twins.folded(copy.deepcopy(net)).requires_grad_(False).to(memory_format=one) for one in layouts}
 
-    def in_torch(net: torch.nn.Module, layout: torch.memory_format) -> torch.Tensor:
+    @torch.inference_mode()
+    def forward(layout: torch.memory_format) -> torch.Tensor:
+        return nets[layout](torch.from_numpy(x).contiguous(memory_format=layout))
+
+    def both(layout: torch.memory_format) -> torch.Tensor:
         inputs = torch.from_numpy(x).contiguous(memory_format=layout).requires_grad_()
-        net(inputs).backward(torch.from_numpy(cotangent))
+        nets[layout](inputs).backward(torch.from_numpy(cotangent))
         return inputs.grad
 
-    layouts = [torch.contiguous_format, torch.channels_last][: 2 if x.ndim == 4 else 1]
-    baselines = [partial(in_torch, copy.deepcopy(net).to(memory_format=layout), layout) for layout in layouts]
-    with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
-        expected = baselines[0]().numpy()
-    found = model.gradient(x, cotangent)
-    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected), job
-    ours, *theirs = race(partial(model.gradient, x, cotangent), *baselines)
-    share = counter.get_total_flops() / ours / peak
-    note = f"{share:.0%} of the matrix-product peak" if share > 0.01 else ""
-    return Row(f"Forward and backward, {job}", ours / len(x), min(theirs) / len(x), "PyTorch", target, note)
+    for kind, ours, theirs, aim in [
+        ("Forward", partial(model.predict, x), forward, 1.3),
+        ("Forward and backward", partial(model.gradient, x, cotangent), both, target),
+    ]:
+        expected = theirs(layouts[0]).numpy()
+        assert np.linalg.norm(ours() - expected) < 0.02 * np.linalg.norm(expected), job
+        seconds, *baselines = race(ours, *(partial(theirs, layout) for layout in layouts))
+        yield Row(f"{kind}, {job}", seconds / len(x), min(baselines) / len(x), "PyTorch", aim)
 
 
 class Logits(torch.nn.Module):
@@ -54,15 +57,8 @@ class Recurrent(torch.nn.Module):
         return self.head(self.rnn(x)[0][:, -1])
 
 
-def matrix_product_peak() -> float:
-    """Operations a second of the faster of numpy and PyTorch on a large float32 product."""
-    a = np.ones((2048, 2048), np.float32)
-    return 2 * 2048**3 / min(race(lambda: a @ a, lambda: torch.from_numpy(a) @ torch.from_numpy(a)))
-
-
 def run() -> Iterator[Row]:
     torch.manual_seed(0)
-    peak = matrix_product_peak()
 
     def normal(*shape: int) -> np.ndarray:
         return np.random.default_rng(0).standard_normal(shape, np.float32)
@@ -73,9 +69,7 @@ def run() -> Iterator[Row]:
         ("google/vit-base-patch16-224", 2, 1),
     ]:
         net = Logits(hub.AutoModelForImageClassification.from_pretrained(name))
-        yield compared(
-            name.split("/")[1], kq.load(f"hf:{name}"), net, normal(batch * THREADS, 3, 224, 224), target, peak
-        )
+        yield from compared(name.split("/")[1], kq.load(f"hf:{name}"), net, normal(batch * THREADS, 3, 224, 224), target)
 
     depthwise = Logits(hub.MobileNetV2ForImageClassification(hub.MobileNetV2Config()))
     for conv in (module for module in depthwise.modules() if isinstance(module, torch.nn.Conv2d)):
@@ -86,5 +80,4 @@ def run() -> Iterator[Row]:
         ("BERT at 128 tokens", bert, 0.05 * normal(2 * THREADS, 128, 768), 1),
         ("LSTM, 64 steps of width 256", Recurrent(), normal(32 * THREADS, 64, 128), 1),
     ]:
-        yield compared(job, kq.load(net, example=x[:2]), net, x, target, peak)
-    yield Row("The matrix-product peak: 2,048 squared, float32", 2 * 2048**3 / peak, note=f"{peak / 1e9:.0f} GFLOP/s")
+        yield from compared(job, kq.load(net, example=x[:2]), net, x, target)

@@ -14,6 +14,16 @@ from benchmarks.harness import THREADS
 from models import garments
 
 
+def folded(net: nn.Module) -> nn.Module:
+    """Folds each batch normalisation into the convolution before it, in place."""
+    for module in list(net.eval().modules()):
+        for (first, convolution), (second, norm) in itertools.pairwise(list(module.named_children())):
+            if isinstance(norm, nn.BatchNorm2d):
+                setattr(module, first, fuse_conv_bn_eval(convolution, norm))
+                setattr(module, second, nn.Identity())
+    return net
+
+
 class Twin:
     """A network with a kq model's weights. Its blocks end on that model's default layers, and go by their names."""
 
@@ -21,11 +31,7 @@ class Twin:
         torch.set_num_threads(THREADS)
         weights = {name: torch.tensor(weight) for name, weight in model.weights.items()}
         assert not net.eval().load_state_dict(weights, strict=False).missing_keys
-        for module in list(net.modules()) if fold else ():
-            for (first, convolution), (second, norm) in itertools.pairwise(list(module.named_children())):
-                if isinstance(norm, nn.BatchNorm2d):
-                    setattr(module, first, fuse_conv_bn_eval(convolution, norm))
-                    setattr(module, second, nn.Identity())
+        net = folded(net) if fold else net
         self.whole = net.requires_grad_(False).to(memory_format=torch.channels_last)  # it keeps the weights' names
         self.net, self.layers, self.batch = nn.Sequential(*blocks).eval(), model.select(), batch
 

@@ -1,4 +1,4 @@
-"""word_information on three layers of BERT, against the authors' 5,000 steps of Adam, and on an int8 twin."""
+"""word_information's answers on three layers of BERT, beside the authors' 5,000 steps of Adam, and on an int8 twin."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -77,4 +77,4 @@ def run() -> Iterator[Row]:
         off, shape = np.abs(ratio - 1), np.abs(ratio / np.exp(np.log(ratio).mean()) - 1)
         notes.append(f"layer {depth}: {off.mean():.1%} off, at most {off.max():.1%}, {shape.mean():.1%} in shape alone")
     job = f"word_information, BERT, a sentence of {TOKENS} tokens, 3 layers"
-    yield Row(job, ours / SENTENCES, theirs, f"{STEPS:,} Adam steps", 100, "; ".join(notes))
+    yield Row(job, ours / SENTENCES, theirs, f"the authors' {STEPS:,} single steps", note="; ".join(notes))

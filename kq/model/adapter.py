@@ -134,7 +134,7 @@ class Model:
         start, task = start or {}, task or self.task
         feeds = self._feeds(x, *start.values())
         if not start and self.compiler.stretches(task.layers):
-            values = self.activations(feeds, task.layers)
+            values = self.activations(feeds, [layer.name for layer in task.layers])
             request: Request = passes.Reading(task, tuple(value.shape[1:] for value in values.values()))
             start = values
         else:
