@@ -158,14 +158,15 @@ def scorer(problem: Problem) -> Callable[[np.ndarray | torch.Tensor], float]:
     budget = held_out(problem.budget)
 
     def score(levels: np.ndarray | torch.Tensor) -> float:
-        """By the secant method."""
+        """By the secant method. A guessed slope will not do, as shallow layers' scores differ in the third place."""
         levels = torch.as_tensor(levels, dtype=torch.float32).reshape(problem.start().shape)
         miss, slope = budget - held_out(problem.measure, levels), torch.full_like(budget, 1.7)
-        while miss.abs().max() > 0.01:
+        while True:
             levels, before = levels + (shift := miss / slope), miss
             miss = budget - held_out(problem.measure, levels.clamp(max=problem.cap))
             slope = ((before - miss) / shift).where(shift.abs() > 1e-4, slope).clamp(0.3, 4)
-        return float((levels + miss / slope).clamp(max=problem.cap).mean())
+            if miss.abs().max() < 0.01:
+                return float((levels + miss / slope).clamp(max=problem.cap).mean())
 
     return score
 

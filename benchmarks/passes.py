@@ -69,7 +69,9 @@ def run() -> Iterator[Row]:
         ("google/vit-base-patch16-224", 2, 1),
     ]:
         net = Logits(hub.AutoModelForImageClassification.from_pretrained(name))
-        yield from compared(name.split("/")[1], kq.load(f"hf:{name}"), net, normal(batch * THREADS, 3, 224, 224), target)
+        yield from compared(
+            name.split("/")[1], kq.load(f"hf:{name}"), net, normal(batch * THREADS, 3, 224, 224), target
+        )
 
     depthwise = Logits(hub.MobileNetV2ForImageClassification(hub.MobileNetV2Config()))
     for conv in (module for module in depthwise.modules() if isinstance(module, torch.nn.Conv2d)):

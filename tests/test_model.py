@@ -94,7 +94,7 @@ def test_the_fused_step_gives_distortion_and_shares(model):
     added = noise * sigma.repeat(2, axis=2)
     close(distortion, np.square(added @ W1).sum(axis=2))
     close(shares, (added * (2 * added @ W1 @ W1.T)).reshape(5, 2, 2, 2).sum(axis=3))
-    variances = model.distortion(X, "a", np.array([0, 0, 1, 1]), draws=2).run(noise, sigma).variances
+    variances = model.distortion(X, "a", np.array([0, 0, 1, 1]), draws=2).run(noise[None], sigma).variances[0]
     close(variances, 4 * sigma**2 * np.square(added @ W1 @ W1.T).reshape(5, 2, 2, 2).sum(axis=3))
 
 

@@ -35,7 +35,8 @@ def test_steps_share_a_graph_and_results_outlive_the_next_run():
 
 
 def test_the_self_test_notices_inputs_that_do_not_arrive(monkeypatch):
-    monkeypatch.setattr(ort.OrtValue, "update_inplace", lambda self, value: None)
+    upload = ort.OrtValue.ortvalue_from_numpy
+    monkeypatch.setattr(ort.OrtValue, "ortvalue_from_numpy", lambda array, *place: upload(0 * array, *place))
     assert "wrong numbers" in session.self_test(Device())
 
 
@@ -62,9 +63,9 @@ def predictions(model):
     return kq.measure(model, kq.testing.image_data(32), "success_rate").array("success_rate", "predicted")
 
 
-@pytest.mark.parametrize(("call", "measure"), [("run", predictions), ("run_with_iobinding", entropies)])
-def test_rows_are_halved_until_they_fit(model, monkeypatch, call, measure):
-    expected, tried, run = measure(model), [], getattr(ort.InferenceSession, call)
+@pytest.mark.parametrize("measure", [predictions, entropies])
+def test_rows_are_halved_until_they_fit(model, monkeypatch, measure):
+    expected, tried, run = measure(model), [], ort.InferenceSession.run
 
     def limited(self, *arguments):
         inputs = self.get_inputs()
@@ -74,7 +75,7 @@ def test_rows_are_halved_until_they_fit(model, monkeypatch, call, measure):
                 raise RuntimeError(SHORTAGE)
         return run(self, *arguments)
 
-    monkeypatch.setattr(ort.InferenceSession, call, limited)
+    monkeypatch.setattr(ort.InferenceSession, "run", limited)
     most = 4
     np.testing.assert_allclose(measure(kq.load(model, device="cpu", threads=2)), expected, atol=1e-4)
     assert list(dict.fromkeys(tried)) == [32, 16, 8, 4]

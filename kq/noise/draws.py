@@ -1,6 +1,8 @@
 """Draws noise for a batch and measures what it does to a layer: all that the solver asks of a network."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +12,7 @@ from kq.noise.keyed import KEYS
 from kq.noise.solver import Measured, Shares
 from kq.noise.step import Distortion, Pass
 
-STEPS_AT_ONCE = 64
+RUNS_AT_ONCE = 64  # whose keys are drawn
 LARGEST_GROUP = 8  # runs whose features are held at once
 FLOAT_ROUNDING = 1e-13  # a squared change this small, against the squared features, is float32's own
 FAINT = 0.25  # of the first noise: enough to cross a quantiser's steps, and little enough for a linear response
@@ -28,16 +30,17 @@ class Trial:
     centred: bool
     thoroughness: int  # how many times the asked draws measure a distortion. It is more where shares are dear
 
-    def keys(self, purpose: str) -> Iterator[np.ndarray]:
-        """(samples, draws) for step after step. They depend only on the seed, the sample's id and the purpose."""
+    def keys(self, purpose: str) -> Callable[[int], np.ndarray]:
+        """Gives the next (runs, samples, draws). They depend only on the seed, the sample's id and the purpose."""
         streams = [self.batch.rng(i, "noise", purpose) for i in range(len(self.batch))]
-        while True:
-            yield from np.stack([stream.integers(KEYS, size=(STEPS_AT_ONCE, self.draws)) for stream in streams], axis=1)
+        blocks = ([x.integers(KEYS, size=(RUNS_AT_ONCE, self.draws)) for x in streams] for _ in itertools.count())
+        each = (keys for block in blocks for keys in np.stack(block, axis=1))
+        return lambda runs: np.stack(list(itertools.islice(each, runs)))
 
     def sigma(self, levels: np.ndarray) -> np.ndarray:
-        """From (samples, units) to what the step takes: (samples, draws, units)."""
-        sigma = np.zeros((len(levels), self.draws, self.step.units))
-        sigma[..., : levels.shape[1]] = (self.scale * np.exp(levels))[:, None]
+        """From (samples, units) to what the step takes: (samples, 1, units)."""
+        sigma = np.zeros((len(levels), 1, self.step.units))
+        sigma[:, 0, : levels.shape[1]] = self.scale * np.exp(levels)
         return sigma
 
 
@@ -52,36 +55,41 @@ class Gauge:
 
     def after(self, draws: np.ndarray) -> Measured:
         """Draw on until each sample has had so many. One that sits a run out must not ask for more later."""
-        while (active := self._count < draws * self._trial.thoroughness).any():
-            found = self._trial.step.run(next(self._keys), self._sigma, active, gradient=False, about=self.centre)
-            distortion, self._runs = found.distortion, self._runs + 1
-            if self.centre is not None:
-                self.centre[active] += (found.features[active] - self.centre[active]) / self._runs
-                if self._runs == 1:
-                    continue
-                distortion = distortion * (1 - 1 / self._runs)  # the centre has a variance of its own
-            self._count += active * self._trial.draws
-            self._total += distortion.sum(axis=1)
-            self._squares += np.square(distortion).sum(axis=1)
+        trial = self._trial
+        while (active := (lacking := draws * trial.thoroughness - self._count) > 0).any():
+            runs = min(math.ceil(lacking[active].min() / trial.draws), LARGEST_GROUP)
+            distortion = self._run(self._keys(1 if trial.centred else runs), active)
+            self._count += active * trial.draws * len(distortion)
+            self._total += distortion.sum(axis=(0, 2))
+            self._squares += np.square(distortion).sum(axis=(0, 2))
         mean = self._total / self._count
         return Measured(mean, np.sqrt((self._squares / self._count - mean**2).clip(0) / (self._count - 1).clip(1)))
 
+    def _run(self, keys: np.ndarray, active: np.ndarray) -> np.ndarray:
+        trial = self._trial
+        found = trial.step.run(keys, self._sigma, active, gradient=False, about=self.centre, features=trial.centred)
+        if self.centre is None:
+            return found.distortion
+        self._runs += 1
+        for centre, features in itertools.compress(zip(self.centre, found.features[0], strict=True), active):
+            centre += (features - centre) / self._runs
+        # The centre has a variance of its own, and the first run has no centre yet.
+        return found.distortion[: self._runs - 1] * (1 - 1 / self._runs)
 
-def centred_group(step: Distortion, keys: list[np.ndarray], sigma: np.ndarray, active: np.ndarray) -> list[Pass]:
+
+def centred_group(step: Distortion, keys: np.ndarray, sigma: np.ndarray, active: np.ndarray) -> list[Pass]:
     """Each run's gradient, about the mean features of the others.
 
     The layer's mean moves with sigma far more than its features vary. So a mean from other levels will not do, and
     the runs' changes must add up to zero, which cancels that movement in the sum of their shares.
     """
-    nowhere = np.zeros(step.shape, np.float32)
-    features = [step.run(key, sigma, active, gradient=False, about=nowhere).features for key in keys[1:]]
-    total, others = sum(features, nowhere), len(features)
-    found = [step.run(keys[0], sigma, active, about=total / others)]
-    total += found[0].features
-    found += [
-        step.run(key, sigma, active, about=(total - own) / others) for key, own in zip(keys[1:], features, strict=True)
-    ]
-    return [Pass(run.distortion * others / len(keys), run.shares, run.variances) for run in found]
+    features, others = step.run(keys[1:], sigma, active, gradient=False, about=0, features=True).features, len(keys) - 1
+    features /= others
+    mean = features.sum(axis=0)
+    first = step.run(keys[:1], sigma, active, about=mean, features=True)
+    mean += first.features[0] / others
+    rest = step.run(keys[1:], sigma, active, about=np.subtract(mean, features, out=features))
+    return [Pass(run.distortion * others / len(keys), run.shares, run.variances) for run in (first, rest)]
 
 
 class LayerResponse:
@@ -118,15 +126,16 @@ class LayerResponse:
 
     def shares(self, levels: np.ndarray, active: np.ndarray, draws: int) -> Shares:
         step, sigma = self._trial.step, self._trial.sigma(levels)
-        keys = [next(self._keys) for _ in range(draws // self.draws)]
+        keys = self._keys(draws // self.draws)
+        count = math.ceil(len(keys) / LARGEST_GROUP)
+        groups = [keys[first::count] for first in range(count)]
         if self._trial.centred:
-            groups = -(-len(keys) // LARGEST_GROUP)
-            runs = [run for first in range(groups) for run in centred_group(step, keys[first::groups], sigma, active)]
+            found = [one for group in groups for one in centred_group(step, group, sigma, active)]
         else:
-            runs = [step.run(key, sigma, active) for key in keys]
-        shares = np.mean([run.shares for run in runs], axis=(0, 2))[:, : levels.shape[1]]
-        variances = np.mean([run.variances for run in runs], axis=(0, 2))[:, : levels.shape[1]]
-        return Shares(np.mean([run.distortion for run in runs], axis=(0, 2)) - self._floor.value, shares, variances)
+            found = [step.run(group, sigma, active) for group in groups]
+        parts = zip(*((one.distortion, one.shares, one.variances) for one in found), strict=True)
+        distortion, shares, variances = (np.concatenate(part).mean(axis=(0, 2)) for part in parts)
+        return Shares(distortion - self._floor.value, shares[:, : levels.shape[1]], variances[:, : levels.shape[1]])
 
     def _above_floor(self, found: Measured) -> Measured:
         above = np.maximum(found.value - self._floor.value, LEAST_ABOVE_FLOOR * found.value)

@@ -1,7 +1,7 @@
 """The perturbation step as one graph: noise in, the layer's distortion and each unit's share of it out."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -97,7 +97,7 @@ class NoiseStep:
 
 @dataclass(frozen=True)
 class Pass:
-    """What some draws find. Arrays start with (samples, draws), and are empty where they were not asked for."""
+    """What some runs find. Arrays start with (runs, samples, draws), and are empty where they were not asked for."""
 
     distortion: np.ndarray
     shares: np.ndarray = field(default_factory=NOTHING.copy)  # d distortion / d ln sigma, by unit
@@ -156,14 +156,14 @@ class Distortion:
 
     def forward(self, draws: np.ndarray, sigma: np.ndarray, active: np.ndarray | None = None) -> np.ndarray:
         """The distortion of each draw."""
-        return self.run(draws, sigma, active, gradient=False).distortion
+        return self.run(draws[None], sigma, active, gradient=False).distortion[0]
 
     def __call__(
         self, draws: np.ndarray, sigma: np.ndarray, active: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The distortion of each draw, and its derivative with respect to each unit's ln sigma."""
-        found = self.run(draws, sigma, active)
-        return found.distortion, found.shares
+        found = self.run(draws[None], sigma, active)
+        return found.distortion[0], found.shares[0]
 
     def run(
         self,
@@ -172,26 +172,33 @@ class Distortion:
         active: np.ndarray | None = None,
         *,
         gradient: bool = True,
-        about: np.ndarray | None = None,
+        about: np.ndarray | float | None = None,
+        features: bool = False,
     ) -> Pass:
-        """`about`, in the features' `shape`, stands in for the clean features. The noisy ones then come back."""
+        """Several runs at once, which share the cores: `draws` starts with (runs, samples, draws).
+
+        `about` stands in for the clean features, and broadcasts to those of all the runs.
+        """
+        size, is_keyed = draws.shape[:3], draws.ndim == 3
+        sigma = np.broadcast_to(sigma, (*size, sigma.shape[-1]))
         if gradient and self._method == FORWARD_ONLY:
             forward = functools.partial(self.run, draws, active=active, gradient=False, about=about)
             shares = differences.shares(lambda changed: forward(changed).distortion, sigma)
-            return replace(forward(sigma), shares=shares, variances=differences.RELATIVE_VARIANCE * shares**2)
-        count, is_keyed = self._samples * self._draws, draws.ndim == 2
-        feeds = {SIGMA: sigma.reshape(count, -1).astype(np.float32)}
+            found = forward(sigma, features=features)
+            return replace(found, shares=shares, variances=differences.RELATIVE_VARIANCE * shares**2)
+        feeds = {SIGMA: sigma.reshape(-1, sigma.shape[-1]).astype(np.float32)}
         if is_keyed:
             feeds[keyed.STARTS] = keyed.starts(draws)
         else:
-            feeds[NOISE] = draws.reshape(count, *draws.shape[2:]).astype(np.float32, copy=False)
+            feeds[NOISE] = draws.reshape(-1, *draws.shape[3:]).astype(np.float32, copy=False)
         if about is not None:
-            feeds[REFERENCE] = about.reshape(count, *about.shape[2:])
+            each = self.shape[2:]
+            feeds[REFERENCE] = np.broadcast_to(np.asarray(about, np.float32), (*size, *each)).reshape(-1, *each)
         if (kind := (is_keyed, gradient, about is None)) not in self._bound:
             self._bound[kind] = self._bind(*kind)
-        results = self._bound[kind](feeds, np.ones(self._samples, bool) if active is None else active)
-        distortion, *rest = (result.reshape(self._samples, self._draws, *result.shape[1:]) for result in results)
-        found = Pass(distortion.astype(float), features=NOTHING if about is None else rest[-1])
+        results = self._bound[kind](feeds, np.ones(self._samples, bool) if active is None else active, features)
+        distortion, *rest = (result.reshape(*size, *result.shape[1:]) for result in results)
+        found = Pass(distortion.astype(float), features=rest[-1] if features else NOTHING)
         return replace(found, shares=rest[0].astype(float), variances=4 * sigma**2 * rest[1]) if gradient else found
 
     @functools.cached_property
@@ -221,31 +228,33 @@ class Distortion:
         compiled = self._compile(replace(self._request, keyed=is_keyed, gradient=gradient))
         # The other graph's kernels round otherwise, and across a quantiser's steps that would count as distortion.
         clean = {REFERENCE: self._features(gradient and self._method == STRAIGHT_THROUGH)} if from_clean else {}
-        return Bound(compiled, self._resident | clean, self._draws, len(compiled.session.outputs) - from_clean)
+        return Bound(compiled, self._resident | clean, self._draws)
 
 
 class Bound:
-    """A step's graph with the samples on the device. As samples finish, the others move up to keep each run full."""
+    """A step's graph with the samples on the device. As samples finish, later runs move up to keep its rows full."""
 
-    def __init__(self, compiled: Compiled, resident: Feeds, draws: int, outputs: int) -> None:
-        self._compiled, self._resident, self._draws, self._outputs = compiled, resident, draws, outputs
+    def __init__(self, compiled: Compiled, resident: Feeds, draws: int) -> None:
+        self._compiled, self._resident, self._draws = compiled, resident, draws
         self._active = np.zeros(0, bool)
-        self._runs: list[tuple[np.ndarray, Callable[[Feeds], list[np.ndarray]]]] = []
+        self._held: dict[bytes, dict[str, Any]] = {}  # by the samples in the rows
 
-    def __call__(self, feeds: Feeds, active: np.ndarray) -> list[np.ndarray]:
+    def __call__(self, feeds: Feeds, active: np.ndarray, features: bool) -> list[np.ndarray]:
+        session, count = self._compiled.session, count_of(feeds)
         if not np.array_equal(active, self._active):
-            self._active, self._runs = active.copy(), []
-            wanted = np.flatnonzero(active.repeat(self._draws))
-            for chunk in self._compiled.chunks(len(wanted)):
-                held = {name: take(value, wanted[chunk] // self._draws) for name, value in self._resident.items()}
-                self._runs.append((wanted[chunk], self._compiled.session.bind(held, self._outputs)))
-        like = [feeds[SIGMA][:, 0], *[feeds[SIGMA]] * (len(self._compiled.session.outputs) - 2), feeds.get(REFERENCE)]
-        results = [np.zeros_like(array) for array in like[: self._outputs]]
+            self._active, self._held = active.copy(), {}
+        owners = np.arange(count) // self._draws % len(active)
+        wanted = np.flatnonzero(active[owners])
+        shapes = [(), *[session.shapes[SIGMA][1:]] * (len(session.outputs) - 2), session.shapes[REFERENCE][1:]]
+        results = [np.zeros((count, *shape), np.float32) for shape in shapes[: None if features else -1]]
 
-        def run(rows_and_graph: tuple[np.ndarray, Callable[[Feeds], list[np.ndarray]]]) -> None:
-            rows, graph = rows_and_graph
-            for result, part in zip(results, graph({name: take(x, rows) for name, x in feeds.items()}), strict=True):
+        def run(chunk: np.ndarray) -> None:
+            rows = wanted[chunk]
+            if (key := owners[rows].tobytes()) not in self._held:
+                self._held[key] = session.upload({name: take(x, owners[rows]) for name, x in self._resident.items()})
+            given = self._held[key] | {name: take(x, rows) for name, x in feeds.items()}
+            for result, part in zip(results, session.run(given, len(results)), strict=True):
                 result[rows] = part
 
-        self._compiled.session.device.map(run, self._runs)
+        session.device.map(run, self._compiled.chunks(len(wanted)))
         return results

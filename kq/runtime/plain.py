@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from kq.runtime.binding import Feeds
 from kq.runtime.refusal import refusals
-from kq.runtime.session import CPU
+from kq.runtime.session import CPU, Feeds
 
 
 def plain_session(path: Path) -> Callable[[Feeds], list[np.ndarray]]:

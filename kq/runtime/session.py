@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -15,7 +15,6 @@ import onnxruntime as ort
 
 from kq.errors import Error
 from kq.runtime import cores, driver
-from kq.runtime.binding import Binding, Feeds, upload
 from kq.runtime.program import IR_VERSION, Program
 from kq.runtime.refusal import OutOfMemory, RuntimeRefusal, refusals
 
@@ -30,6 +29,7 @@ CUDA_OPTIONS = {
     "arena_extend_strategy": "kSameAsRequested",  # each session has an arena, and doubling them all would waste half
 }
 
+Feeds = Mapping[str, np.ndarray]
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -97,7 +97,6 @@ class Session:
         self, program: Program, device: Device, *, optimise: bool = True, shrink: Callable[[], bool] = bool
     ) -> None:
         self.device, self._shrink = device, shrink
-        self._memory = ("cpu", 0) if device.gpu is None else ("cuda", device.gpu)
         # onnxruntime may go on reading these arrays, so the session keeps them alive.
         self._weights = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in program.weights.items()}
         self._session = self._call(_load, program.proto.SerializeToString(), self._weights, device, optimise)
@@ -105,17 +104,15 @@ class Session:
         self.inputs = list(self.shapes)
         self.outputs = [value.name for value in self._session.get_outputs()]
 
-    def run(self, feeds: Feeds) -> list[np.ndarray]:
-        return self._call(self._session.run, None, {name: feeds[name] for name in self.inputs})
+    def run(self, feeds: Feeds, outputs: int | None = None) -> list[np.ndarray]:
+        """The first `outputs` outputs, or all."""
+        return self._call(self._session.run, self.outputs[:outputs], {name: feeds[name] for name in self.inputs})
 
-    def bind(self, resident: Feeds, outputs: int) -> Callable[[Feeds], list[np.ndarray]]:
-        """Put some inputs on the device once. The result takes the others, and fetches the first `outputs` outputs.
-
-        It is for one thread at a time, and for arrays of the same shapes in every call.
-        """
-        held = {name: self._call(upload, resident[name], self._memory) for name in self.inputs if name in resident}
-        binding = self._call(Binding, self._session, self._memory, held, outputs)
-        return lambda feeds: self._call(binding, {name: feeds[name] for name in self.inputs if name not in held})
+    def upload(self, feeds: Feeds) -> dict[str, Any]:
+        """Put some inputs on the device, where any number of runs can read them."""
+        place = ("cpu", 0) if self.device.gpu is None else ("cuda", self.device.gpu)
+        arrays = {name: np.ascontiguousarray(feeds[name]) for name in self.inputs if name in feeds}
+        return {name: self._call(ort.OrtValue.ortvalue_from_numpy, x, *place) for name, x in arrays.items()}
 
     def _call(self, function: Callable[..., R], *arguments: Any) -> R:
         try:
@@ -173,9 +170,9 @@ def self_test(device: Device) -> str:
         }}"""
     try:
         session = Session(Program(onnx.parser.parse_model(text)), device)
-        run = session.bind({"w": np.full((1, 1, 1, 1), 2, np.float32)}, 1)
+        held = session.upload({"w": np.full((1, 1, 1, 1), 2, np.float32)})
         for x in np.random.default_rng(0).random((3, 1, 1, 8, 8), np.float32):
-            if not np.allclose(run({"x": x})[0], 4 * x @ x, rtol=2e-5):
+            if not np.allclose(session.run(held | {"x": x})[0], 4 * x @ x, rtol=2e-5):
                 return "a test graph gives wrong numbers"
     except RuntimeRefusal as error:
         return " ".join(str(error.__cause__ or error).split())
