@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -13,6 +14,7 @@ from kq.metrics.gmi.picture import figure_of
 
 FEWEST_SAMPLES = 20
 USUAL_PAIRS, MOST_SPLITS = 64, 4
+MOST_PICTURES = 12  # of evenly spaced layers. Drawing one takes far longer than its estimate
 
 
 @kq.metric(
@@ -41,6 +43,7 @@ def gmi(
     features.require_finite(*layers)
     rows = distinct(data)
     results: dict[str, dict[str, Any]] = defaultdict(dict)
+    pictured = layers[: 0 : -max(1, math.ceil((len(layers) - 1) / MOST_PICTURES))]
     for previous, layer in itertools.pairwise(layers):
         x, y = (features.pooled(name)[rows] for name in (layer, previous))
         xs, ys = (np.array_split(own, min(groups, own.shape[1]), axis=1) for own in (x, y))
@@ -53,7 +56,7 @@ def gmi(
         if constant := [name for name in varies if not varies[name].any()]:
             undefined = kq.Estimate.undefined(f"no channel of {constant[0]!r} varies between the samples", len(rows))
             results[layer] |= {"dependency": undefined, "null": undefined}
-        else:
+        elif layer in pictured:
             figure = functools.partial(figure_of, real, null, importance, previous, layer)
             results[layer]["Dependence between groups of channels"] = figure
     return results
