@@ -18,7 +18,7 @@ from kq.model import Model
 from kq.plugin import hooks
 from kq.plugin.contract import Metric
 
-IMPORT = re.compile(rb"^\s*(?:from|import) (\w+)", re.MULTILINE)
+IMPORT = re.compile(rb"\n[ \t]*+(?:from|import) (\w+)")
 DECIDE_NOTHING = {("kq", "cli"), ("kq", "report"), ("kq", "convert")}  # an export counts through the model's digest
 
 
@@ -47,13 +47,13 @@ def code(metric: Metric) -> str:
             sources = [] if releases else [file.read_bytes() for file in _files(place)]
             found[name] += [release.name for release in releases] + [hashlib.sha256(x).hexdigest() for x in sources]
             if name in {*own, "kq"} or "site-packages" not in place.parts:
-                waiting |= {x.decode() for source in sources for x in IMPORT.findall(source)} - found.keys()
+                waiting |= {x.decode() for source in sources for x in IMPORT.findall(b"\n" + source)} - found.keys()
     return digest([metric.name, metric.version, found])
 
 
 def _files(place: Path) -> Iterable[Path]:
     files = [place] if place.is_file() else sorted(place.rglob("*.py"))
-    return (file for file in files if file.relative_to(place.parent).parts[:2] not in DECIDE_NOTHING)
+    return (file for file in files if file.parts[len(place.parts) - 1 :][:2] not in DECIDE_NOTHING)
 
 
 def plain(value: Any) -> Any:

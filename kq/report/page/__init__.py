@@ -30,6 +30,7 @@ TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
+    optimized=False,  # which takes longer than it saves
 )
 TEMPLATES.filters.update({f.__name__: f for f in (counted, svg, maps.data_uri, maps.photograph, maps.outline)})
 TEMPLATES.filters["split_at_commands"] = COMMAND.split
