@@ -15,7 +15,7 @@ from kq.cli import arguments as a, cluster
 from kq.errors import Error
 
 MASKS_HELP = "A folder of foreground masks named like the pictures, COCO's JSON, or a sheet of boxes."
-CLASS_MAP_HELP = "A sheet of the data's classes and the model's. For numbered class folders: numbers or sorted."
+CLASS_MAP_HELP = "The model's class for each of the data's: pug=dog,tabby=cat, a sheet, numbers or sorted."
 TASK_HELP = "classification, multilabel, regression, segmentation, detection, language, transcription or embedding."
 NoInputs = Annotated[
     bool, Option("--no-inputs", help="Keep pictures, words and cells of the inputs out of the report.")

@@ -18,16 +18,21 @@ from kq.signature import Signature
 ORDERS = ("numbers", "sorted")  # the two ways in which numbered class folders are counted
 ClassMap = dict[str, str] | str | None
 _OPTION = "class_map= (--class-map)"
+_PAIRS = re.compile(r"[^=,]+=[^=,]+(,[^=,]+=[^=,]+)*")
 
 
 def read_class_map(given: Any) -> ClassMap:
-    """From a dict, one of `ORDERS`, or a sheet with the data's classes in one column and the model's in the next."""
+    """From a dict, text such as "pug=dog,tabby=cat", one of `ORDERS`, or a sheet of two columns like the dict's."""
     if given is None or (isinstance(given, str) and given in ORDERS):
         return given
+    if isinstance(given, str) and _PAIRS.fullmatch(given) and not os.path.isfile(given):  # noqa: PTH113 - may be long
+        pairs = [[side.strip() for side in pair.split("=")] for pair in given.split(",")]
+        if len(given := dict(pairs)) < len(pairs):
+            raise Error("The class map names one of the data's classes twice. Keep one of them.")
     if isinstance(given, Mapping):
         return {as_text(own): as_text(other) for own, other in given.items()}
     if not (isinstance(given, pd.DataFrame) or (isinstance(given, str | os.PathLike) and Path(given).is_file())):
-        raise Error(f"class_map is a dict, a sheet, 'numbers' or 'sorted', and {given!r} is none of them.")
+        raise Error(f"class_map is a dict, a sheet, 'pug=dog,tabby=cat', 'numbers' or 'sorted', and not {given!r}.")
     sheet = Sheet.read(given if isinstance(given, pd.DataFrame) else Path(given), is_data=lambda row: True)
     if len(columns := sheet.others()) != 2:
         raise Error(f"{sheet.name} needs two columns: the data's classes, and then the model's.")

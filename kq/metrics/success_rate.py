@@ -1,11 +1,15 @@
 """How well the model answers, by its task's own score."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import kq
+
+MOST_QUOTED = 12  # classes in a class map that a verdict spells out
+WORDS = {"k": "success rate", "iou": "overlap (iou)", "r2": "R²", "average_precision": "average precision"}
 
 
 @kq.metric(
@@ -36,6 +40,9 @@ def failures(report: kq.Report) -> Iterator[kq.Verdict]:
         return
     name = rows[-1].model
     rows, who = [x for x in rows if x.model == name], "The model" if rows[0].model == name else repr(name)
+    if (order := report.arrays.get((name, "success_rate", "", "class_map"))) is not None:
+        yield _reordered(who, order)
+        return
     measured = {x.quantity for x in rows}
     chance = sum(x.value for x in rows if x.quantity == "chance")  # a label's recall says nothing: "always" gets 1
     for quantity in sorted(measured & {"average_precision"} or measured & {"k", "iou", "r2"}):
@@ -47,7 +54,7 @@ def failures(report: kq.Report) -> Iterator[kq.Verdict]:
             is_sure = whole.high < (1 + constant) / 2 or whole.value < -1
             yield kq.Verdict(
                 f"{who} does {'little or no' if is_sure else 'not clearly do'} better than one fixed answer.",
-                f"Its {quantity} is {_written(whole)}, where a fixed answer gets up to {constant:.2f}.",
+                f"Its mean {WORDS[quantity]} is {_written(whole)}, where a fixed answer gets up to {constant:.2f}.",
                 "Check the preprocessing, and that the labels are the model's." if is_sure else "Give more samples.",
                 "problem" if is_sure else "doubt",
             )
@@ -55,14 +62,14 @@ def failures(report: kq.Report) -> Iterator[kq.Verdict]:
             worst, more = failing[0], f" and {len(failing) - 1} more" if len(failing) > 1 else ""
             yield kq.Verdict(
                 f"{who} fails on {worst.item!r}{more}.",
-                f"Its {quantity} there is {_written(worst)}, against {whole.value:.2f} on average.",
+                f"Its {WORDS[quantity]} there is {_written(worst)}, against {whole.value:.2f} on average.",
                 "Check those samples' labels, and whether training held enough like them.",
                 "problem",
             )
         elif quantity == "k" and whole.value < 0.5:
             yield kq.Verdict(
                 f"{who} beats one fixed answer, but gets most samples wrong.",
-                f"Its k is {_written(whole)}.",
+                f"Its mean success rate is {_written(whole)}.",
                 "If it should do better, check the preprocessing and the labels.",
                 "doubt",
             )
@@ -72,6 +79,17 @@ def failures(report: kq.Report) -> Iterator[kq.Verdict]:
             )
         elif quantity != "k":
             yield kq.Verdict(f"{who} does clearly better than one fixed answer.", level="fine")
+
+
+def _reordered(who: str, order: np.ndarray) -> kq.Verdict:
+    is_short = len(order) <= MOST_QUOTED and not set("=,") & set("".join(order.ravel()))
+    pairs = shlex.quote(",".join(map("=".join, order))) if is_short else "with the pairs in the array 'class_map'"
+    return kq.Verdict(
+        f"{who} seems to number its classes otherwise than the labels do.",
+        "Most samples of a class get one answer, but for some classes it is not the output that kq took for theirs.",
+        f"If training used that order, give class_map=, or --class-map {pairs}",
+        "problem",
+    )
 
 
 def _written(row: Any) -> str:

@@ -51,7 +51,7 @@ class Model:
         self.writer = Writer(compiler, network.card.decoder) if network.card.decoder else None  # nor is this
         self._methods: dict[tuple[str, str | None, str], str] = {}
         self._locator = Locator(network)
-        self.name = network.card.name or name
+        self.name = name or network.card.name or "model"
         self.layers: tuple[Layer, ...] = index.listed
         self.output = index.name_of(index.output)
         self.logits = index.name_of(index.logits)  # the output, before any final softmax

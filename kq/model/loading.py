@@ -121,7 +121,7 @@ class Loader:
             example = self._example
         graph = _as_onnx(source, example, self._exported)
         self._subject, self._example = subject, example
-        return _as_model(graph, _shapes(graph, example), "model", Device.choose("auto"))
+        return _as_model(graph, _shapes(graph, example), "", Device.choose("auto"))
 
     def _exported(self, source: Any, example: Any) -> ir.Model:
         if isinstance(source, str | os.PathLike):  # a plugin's replacement
@@ -170,7 +170,7 @@ def _declared(source: Any, example: Any, device: Device, facts: dict[str, Any]) 
         graph, shapes = _whole(source), {x.name: shape for x, shape in zip(network.inputs, network.probe, strict=True)}
     else:
         graph = _as_onnx(source, example)
-        name, shapes = Path(source).stem if isinstance(source, str | os.PathLike) else "model", _shapes(graph, example)
+        name, shapes = _name(source, card_of(graph)), _shapes(graph, example)
     card = card_of(graph)
     if "tokenizer" in facts:
         facts = {key: x for key, x in facts.items() if key != "tokenizer"} | declared_by(facts["tokenizer"], graph)
@@ -186,6 +186,12 @@ def _declared(source: Any, example: Any, device: Device, facts: dict[str, Any]) 
     if padding and not (tried := padding_tried(facts["tokenizer"], graph, padding)).pads:
         return _as_model(_with_card(graph, replace(card, tokenizer=tried)), shapes, name, device)
     return model
+
+
+def _name(source: Any, card: Card) -> str:
+    """A file's own name comes before its card's, which twins share."""
+    is_path = isinstance(source, str | os.PathLike)
+    return Path(source).stem if is_path and (Path(source).is_file() or not card.name) else card.name
 
 
 def _whole(model: Model) -> ir.Model:

@@ -24,7 +24,8 @@ class Finding(NamedTuple):
 
 def findings_of(report: Contents, rows: list[Row]) -> list[Finding]:
     """From one quantity's rows. Of a few models, the differences lead. Along many, the deepest layer does."""
-    (own, paired, items), title = kinds_of(rows), rows[0].quantity[:1].upper() + rows[0].quantity[1:].replace("_", " ")
+    (own, paired, items), name = kinds_of(rows), rows[0].quantity.replace("_", " ")
+    title = name[0].upper() + name[1:] if len(name) > 2 else name  # a symbol such as k keeps its case
 
     def subject(line: Line) -> str:
         return title + (_at(line.name) if line.axis == "model" else f" of {line.name}" * (len(report.models) > 1))

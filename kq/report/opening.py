@@ -7,8 +7,7 @@ from kq.report.changes import Divergence
 from kq.report.contents import Contents
 
 MOST_VERDICTS = 5
-NOTHING = "Nothing found that calls for a decision."
-UNJUDGED = "None of these metrics gave a verdict, so read their numbers."
+UNJUDGED = Verdict("None of these metrics gave a verdict.", next_step="Read their numbers below.")
 
 
 def opening(report: Contents, divergences: list[Divergence]) -> tuple[list[Verdict], list[Verdict]]:
@@ -16,7 +15,7 @@ def opening(report: Contents, divergences: list[Divergence]) -> tuple[list[Verdi
     found = [
         Verdict(f"The requirement {one['requirement']} is not met.", f"Worst: {one['detail']}.", level="problem")
         for one in report.provenance.get("requirements", ())
-        if not one["met"]
+        if not one["met"] and not one.get("has_verdict")
     ]
     for metric in report.provenance.get("failures", ()):
         found.append(Verdict(f"{metric} failed.", "The notes give the cause.", "Mend that and run again.", "problem"))
@@ -29,5 +28,4 @@ def opening(report: Contents, divergences: list[Divergence]) -> tuple[list[Verdi
     if calling := sum(verdict.level != "fine" for verdict in found):
         count = min(calling, MOST_VERDICTS)  # a check that passed would only soften them
         return found[:count], found[count:]
-    found.insert(0, Verdict(NOTHING, level="fine") if found else Verdict(NOTHING, next_step=UNJUDGED))
-    return found[:MOST_VERDICTS], found[MOST_VERDICTS:]
+    return found[:MOST_VERDICTS] or [UNJUDGED], found[MOST_VERDICTS:]

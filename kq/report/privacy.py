@@ -90,7 +90,9 @@ def inputs_held(report: Contents) -> str:
     """A sentence on what the report shows of the inputs, or "" if it shows nothing."""
     shown = sum(preview.picture is not None or bool(preview.words) for preview in report.previews)
     parts = [f"{shown} of the inputs, under their maps"] * bool(shown)
-    parts += [f"{counted(len(report.pictures), 'picture')} by metrics, which may show inputs"] * bool(report.pictures)
+    parts += [f"{counted(len(report.pictures), 'picture')} that metrics drew, perhaps from the inputs"] * bool(
+        report.pictures
+    )
     parts += [f"{counted(len(arrays), 'array')} with parts of inputs"] if (arrays := _showing_inputs(report)) else []
     return f"This report holds {', and '.join(parts)}." if parts else ""
 

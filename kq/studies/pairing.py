@@ -51,7 +51,9 @@ def matched(name: str, model: Model, reference: Model, chosen: list[str], probes
         problem = f"{name} has no counterpart of {listing(lacking)}."
         if not pairs:
             raise Error(f"{problem} `kq layers A B` lists the layers that pair, and layers= can name each model's own.")
-        context.note(problem)
+        context.note(
+            problem + " A conversion often fuses layers, and the rest are compared." * counterparts.is_conversion
+        )
     return {layer: pairs[layer] for layer in model.select(pairs)}
 
 

@@ -67,7 +67,7 @@ def test_the_verdicts_name_the_shallowest_good_layer_and_the_best_model():
     data = kq.Dataset(x, labels=(abs(x[:, 0]) + 0.3 * normal(400, seed=1) > 0.7).astype(int))
     report = kq.compare({"blind": net(0.0), "seeing": net(1.0)}, data, "probe", layers=["raw", "size", "again", "y"])
     model, layer = report.verdicts
-    assert model.text == "seeing holds the most about the targets." and layer.text.startswith("size is the")
+    assert model.text == "'seeing' holds the most about the targets." and layer.text.startswith("size is the")
 
 
 @pytest.mark.parametrize(("pool", "readable"), [("first", False), ("last", True)])

@@ -192,3 +192,15 @@ def test_pictures_of_several_sizes_exchange_their_pieces(tmp_path):
         Image.fromarray(np.uint8(127.5 * (widened.clip(-1, 1) + 1))).save(tmp_path / f"{number}.png")
     report = kq.measure(model, tmp_path, "shortcuts")
     assert (by_class(report, "carry")["2"], report.verdicts[0].level) == (1, "problem")
+
+
+@pytest.mark.parametrize(("names", "accused"), [("abc", "'c'"), ("bca", "'2'")])
+def test_a_class_takes_its_name_from_the_labels_only_where_the_answers_agree(names, accused):
+    labels = [names[2 if n % 3 == 0 else n % 2] for n in range(COUNT)]
+    [verdict] = kq.measure(reader(MARK, 7), kq.Dataset(pictures(), labels=labels), "shortcuts").verdicts
+    assert f"shortcut to {accused}" in verdict.text
+
+
+def test_a_class_that_no_sample_was_taken_for_is_not_cleared():
+    [verdict] = kq.measure(reader(MARK, 7), pictures(lambda rng: 0 * MARK), "shortcuts").verdicts
+    assert (verdict.level, "Nothing is known of '2'" in verdict.evidence) == ("fine", True)

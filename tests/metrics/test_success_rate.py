@@ -3,6 +3,7 @@ import pytest
 from nets import graph, linear
 
 import kq
+from kq.model.tasks.rates import better_order
 
 
 def scored(predicted, labels, classes=3):
@@ -73,3 +74,20 @@ def test_one_sample_a_class_is_called_fine_only_if_all_are_right(right, levels):
     model = graph("(float[N, 10] x) => (float[N, 10] y) { y = Identity(x) }")
     data = kq.Dataset(np.eye(10)[[*range(right), *[0] * (10 - right)]], labels=range(10))
     assert [verdict.level for verdict in kq.measure(model, data, "success_rate").verdicts] == levels
+
+
+def test_classes_in_another_order_get_the_class_map_that_mends_them():
+    model, names = linear(np.eye(3)), np.array(["zero", "one", "two"] * 20)
+    inputs = np.eye(3)[[0, 1, 2] * 20]
+    [verdict] = kq.measure(model, kq.Dataset(inputs, labels=names), "success_rate").verdicts
+    assert (pairs := verdict.next_step.split()[-1]) == "one=1,two=2,zero=0"
+    assert (
+        kq.measure(model, kq.Dataset(inputs, labels=names, class_map=pairs), "success_rate").value("success_rate", "k")
+        == 1
+    )
+
+
+def test_no_other_order_is_read_into_guesses():
+    rng = np.random.default_rng(0)
+    for classes, n in [(2, 30), (3, 60), (10, 20), (30, 30)] * 25:
+        assert better_order(np.arange(n) % classes, rng.integers(0, classes, n)) is None

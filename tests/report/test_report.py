@@ -95,7 +95,7 @@ def test_a_report_opens_with_its_five_most_serious_verdicts():
     first, *_, rest, _ = str(report_of(curve([1]), verdicts=verdicts, provenance=provenance)).split("\n\n")
     assert [line.split(":")[0] for line in first.splitlines() if line[0] != " "] == ["Problem"] * 2 + ["Advice"] * 3
     assert rest == "Advice: Advice 3. Because.\n  Do this."
-    assert str(report_of(curve([1]))).startswith("Advice: Nothing found")
+    assert str(report_of(curve([1]))).startswith("Advice: None of these metrics")
 
 
 def series(count, differences):

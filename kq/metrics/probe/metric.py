@@ -77,17 +77,17 @@ def which_to_take(report: kq.Report) -> Iterator[kq.Verdict]:
     if len(peaks) > 1:
         yield _which_model(peaks)
     if len(bits[model]) > 1:
-        yield _which_layer(bits[model], f" of {model}" * (len(peaks) > 1))
+        yield _which_layer(bits[model], f" of {model!r}" * (len(peaks) > 1))
 
 
 def _which_model(peaks: dict[str, np.ndarray]) -> kq.Verdict:
     best = _best(peaks)
     second = _best({name: peak for name, peak in peaks.items() if name != best})
-    evidence = f"At their best layers, it leads {second} by {_stated(peaks[best] - peaks[second])}."
-    if rivals := ", ".join(name for name in _as_good(peaks) if name != best):
-        text = f"{best} holds the most about the targets, but {rivals} cannot be told from it."
+    evidence = f"At their best layers, it leads {second!r} by {_stated(peaks[best] - peaks[second])}."
+    if rivals := ", ".join(repr(name) for name in _as_good(peaks) if name != best):
+        text = f"{best!r} holds the most about the targets, but {rivals} cannot be told from it."
         return kq.Verdict(text, evidence, "Take the cheapest of them, or give more samples.")
-    return kq.Verdict(f"{best} holds the most about the targets.", evidence, f"Take {best}.")
+    return kq.Verdict(f"{best!r} holds the most about the targets.", evidence, f"Take {best!r}.")
 
 
 def _which_layer(bits: dict[str, np.ndarray], whose: str) -> kq.Verdict:

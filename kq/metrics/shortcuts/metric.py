@@ -1,5 +1,6 @@
 """Small pieces of the input that carry the answer alone."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any
@@ -27,6 +28,7 @@ Size = Annotated[float, kq.Range(above=0, at_most=0.25)]
     arrays={
         "map": kq.Array("what speaks for the answer, as a share of the sample's peak", map=True),
         "explained": "the class that the model gives each sample",
+        "untried": "the classes that the model gives no sample, and whose pieces are therefore unknown",
         "classes": "the classes that were tried, the worst first. The arrays below have a row for each",
         "mean_map": "the mean map of the class's samples",
         "sources": "the samples that its pieces were cut from",
@@ -49,7 +51,10 @@ def shortcuts(model: kq.Model, batch: kq.Batch, fitted: np.ndarray, *, size: Siz
 @shortcuts.check
 def has_pieces(model: kq.Model) -> None:
     if not ((main := model.signature.inputs[0]).is_image or main.is_token_ids):
-        raise kq.Error(f"shortcuts measures models of pictures or text, and this one's input has the axes {main.axes}.")
+        raise kq.Error(
+            f"shortcuts measures models of pictures or text, and this one's input has the axes {main.axes}. For a "
+            "table, the map of sid at the logits shows which columns the answer rests on."
+        )
 
 
 @shortcuts.fit
@@ -75,7 +80,8 @@ def tried(
         return dict.fromkeys(shortcuts.quantities, kq.Estimate.undefined(why))
     if count > MOST_CLASSES:
         context.note(f"shortcuts screened {count} classes, and confirmed the {MOST_CLASSES} most suspect.")
-    names = _names(model, data, [one.label for one in found])
+    every = _names(model, data, predicted)
+    names = [every[one.label] for one in found]
     results: dict[str, Any] = {
         quantity: {name: getattr(one, quantity) for name, one in zip(["", *names], [found[0], *found], strict=True)}
         for quantity in shortcuts.quantities
@@ -83,6 +89,7 @@ def tried(
     maps = np.stack([np.ma.masked_invalid(values["map"][predicted == x.label]).mean(0).filled(np.nan) for x in found])
     boxes = [[pieces.extent(piece) for piece in one.pieces] for one in found]
     results |= {"classes": names, "mean_map": maps, "boxes": _filled(boxes, np.full_like(boxes[0][0], np.nan))}
+    results["untried"] = np.delete(every, predicted)
     results["sources"] = _filled([[data.ids[piece.sample] for piece in one.pieces] for one in found], "")
     if isinstance(pieces, Words):
         return results | {"words": _filled([list(map(pieces.word, one.strong)) for one in found], "")}
@@ -100,14 +107,23 @@ def _pieces(data: kq.Samples, layout: np.ndarray, size: float) -> Pieces:
     return Words(data, layout) if data.signature.inputs[0].is_token_ids else Windows(data, layout, size)
 
 
-def _names(model: kq.Model, data: kq.Samples, labels: list[int]) -> list[str]:
+def _names(model: kq.Model, data: kq.Samples, predicted: np.ndarray) -> list[str]:
     """The model's names for its classes, or else the data's. Two classes with one name get their numbers too."""
     known = {}
     if not model.task.names:
         with suppress(kq.Error):  # labels are not needed, so they may be missing or of other classes
-            known = {label: data.label_name(i) for i, label in enumerate(data.model_labels().tolist())}
-    names = [known.get(label) or model.task.name_of(label) for label in labels]
-    return [f"{name} ({label})" if names.count(name) > 1 else name for name, label in zip(names, labels, strict=True)]
+            known = _borne_out(data, predicted)
+    names = [known.get(label) or model.task.name_of(label) for label in range(model.task.width)]
+    uses = Counter(names)
+    return [f"{name} ({label})" if uses[name] > 1 else name for label, name in enumerate(names)]
+
+
+def _borne_out(data: kq.Samples, predicted: np.ndarray) -> dict[int, str]:
+    """Which output a name belongs to is a guess without a class map, so it counts only where the answers agree."""
+    labels = data.model_labels()
+    agree = (labels == predicted) | bool(data.class_map)
+    examples = {label: i for i, label in enumerate(labels.tolist())}
+    return {label: data.label_name(i) for label, i in examples.items() if agree[labels == label].mean() >= 0.5}
 
 
 def _filled(rows: list[list[Any]], blank: Any) -> np.ndarray:

@@ -77,7 +77,15 @@ def verdicts_on(report: kq.Report, model: str) -> Iterator[kq.Verdict]:
     if worst.carry.n < FEWEST_HOSTS or worst.carry.value - worst.baseline.value >= CARRIES:
         yield kq.Verdict(f"{who} may have a shortcut that so few samples cannot show.", evidence, "Give more samples.")
     else:
+        evidence += _untried([*map(str, report.arrays.get((model, "shortcuts", "", "untried"), ()))])
         yield kq.Verdict(f"{who} shows no small shortcut in these samples.", evidence, level="fine")
+
+
+def _untried(classes: list[str]) -> str:
+    if not classes:
+        return ""
+    named = ", ".join(map(repr, classes[:3])) + f" and {len(classes) - 3} more classes" * (len(classes) > 3)
+    return f" Nothing is known of {named}, which no sample was taken for."
 
 
 def _shortcut(who: str, one: Suspect) -> kq.Verdict:

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import scipy
 
+from kq.data.classes import model_classes
 from kq.errors import Error
 from kq.graph.build import Tensor
 from kq.graph.head import Form
 from kq.model.tasks.aim import Aim
 from kq.model.tasks.base import Task
-from kq.model.tasks.rates import evenness, rates
+from kq.model.tasks.rates import better_order, evenness, rates
 from kq.plugin.result import Quantity
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Classification(Task):
     arrays: ClassVar = {
         "per_class": "each class's success rate, NaN for a class without samples",
         "predicted": "what the model says of each sample",
+        "class_map": "where the classes seem to be in another order, each with the output that stands for it",
     }
 
     @property
@@ -88,8 +90,11 @@ class Classification(Task):
         hits = np.bincount(labels[values["predicted"] == labels], minlength=len(totals))
         seen = np.flatnonzero(totals)
         last = dict(zip(labels.tolist(), range(n), strict=True))  # a sample of each class
-        return {
-            "k": rates(hits[seen], totals[seen], [data.label_name(last[label]) for label in seen], n),
+        names = [data.label_name(last[label]) for label in seen]
+        is_declared = data.class_map or model_classes(data.signature)
+        outputs = None if is_declared else better_order(labels, values["predicted"])
+        return ({} if outputs is None else {"class_map": np.column_stack([names, outputs.astype(str)])}) | {
+            "k": rates(hits[seen], totals[seen], names, n),
             "evenness": evenness(hits[seen], totals[seen], seed),
             "accuracy": values["predicted"] == labels,
             "per_class": np.where(totals > 0, hits / np.maximum(totals, 1), np.nan),

@@ -9,6 +9,7 @@ import scipy
 from kq.plugin.result import CONFIDENCE, Estimate, Quantity
 
 REPLICATES = 1000
+FEWEST_MOVED, MOSTLY = 20, 0.75  # the samples that another order must concern, and the share that it must get right
 AVERAGE_PRECISION = Quantity("area under a class's precision and recall curve", "", "higher", (0, 1))
 
 
@@ -20,6 +21,20 @@ def rates(hits: np.ndarray, totals: np.ndarray, names: list[str], n: int) -> dic
     effective = len(totals) ** 2 / (1 / totals).sum()
     mean = Estimate.of_share((hits / totals).mean() * effective, effective, n=n)
     return {"": mean} | dict(zip(names, map(Estimate.of_share, hits, totals), strict=True))
+
+
+def better_order(labels: np.ndarray, predicted: np.ndarray) -> np.ndarray | None:
+    """The output that stands for each label that occurs, if the answers are consistent but in another order."""
+    seen, rows, totals = np.unique(labels, return_inverse=True, return_counts=True)
+    width = predicted.max() + 1
+    pairs, counts = np.unique(rows * width + predicted, return_counts=True)
+    majorities = pairs[counts > totals[pairs // width] / 2]
+    outputs = seen.copy()  # a class without a majority stays
+    outputs[majorities // width] = majorities % width
+    moved = (outputs != seen)[rows]
+    if len(seen) < 2 or len(set(outputs)) < len(seen) or moved.sum() < max(FEWEST_MOVED, 3 * (outputs != seen).sum()):
+        return None
+    return outputs if np.mean(outputs[rows][moved] == predicted[moved]) >= MOSTLY else None
 
 
 def average_precision_interval(value: float, variance: float, bias: float, positives: int, n: int) -> Estimate:

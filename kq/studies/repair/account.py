@@ -22,7 +22,7 @@ from kq.studies.repair.ranking import Ranking
 from kq.studies.repair.trials import Bench, Trial
 
 NAME = "repair"
-TITLE = "The quantised model before and after, on samples that were held out from choosing the parts."
+TITLE = "The quantised model before and after, on held-out samples. The size is in MB, and the latency in ms."
 QUANTITIES = {
     "agreement": Quantity("share of the answers that are the reference's", "", "higher", (0, 1)),
     "severity": Quantity("distance from the reference's answer, as a share of that between two samples", "", "lower"),
@@ -105,6 +105,7 @@ class Account:
         return {
             "requirement": f"{NAME}.severity <= {self.tolerance}",
             "met": False,
+            "has_verdict": True,  # the user did not write it, so the report opens with the repair's own words
             "detail": f"{severity:.4g} for quantised",
         }
 

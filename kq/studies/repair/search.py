@@ -27,18 +27,18 @@ class Chooser:
 
     def choose(self, aim: float) -> list[Quantiser] | None:
         """Few that bring the severity below `aim`. Trials are kept, so a later call must aim no higher."""
-        return fewest(self._suspects, lambda chosen: self._mends(parts_of(chosen), aim)) if self._suspects else None
+        return fewest(self._suspects, lambda chosen: self._mends(chosen, aim)) if self._suspects else None
 
     def severity(self, chosen: list[Quantiser]) -> float:
         return float(self._trials[parts_of(chosen)].severity.mean())
 
-    def _mends(self, parts: frozenset[str], aim: float) -> bool:
-        if parts not in self._trials:
+    def _mends(self, chosen: Sequence[Quantiser], aim: float) -> bool:
+        if (parts := parts_of(chosen)) not in self._trials:
             hardest = sorted(self._latest, key=lambda i: -self._latest[i])  # these end a hopeless trial soonest
             self._trials[parts] = trial = self._bench.trial(runner(self._hybrid.program(parts)), hardest, give_up=aim)
             self._latest.update(zip(hardest, trial.severity, strict=False))
             outcome = "mended" if trial.is_healthy(aim) else "not yet"
-            log.info(f"With {len(parts)} of {len(self._hybrid.parts)} parts in float: {outcome}")
+            log.info(f"With {len(chosen)} of {len(self._hybrid.quantisers)} quantisers undone: {outcome}")
         return self._trials[parts].is_healthy(aim)
 
 
