@@ -13,7 +13,7 @@ import numpy as np
 
 from kq.errors import Error, listing
 from kq.plugin.contract import Metric
-from kq.plugin.result import Estimate, PerSample
+from kq.plugin.result import Estimate, PerSample, Quantity
 
 # (layer, name, column of a PerSample or "") -> an array with the samples first
 Columns = dict[tuple[str, str, str], np.ndarray]
@@ -56,7 +56,7 @@ class Outcome:
             for name, value in values.items():
                 if name in metric.quantities:
                     for item, one in value.items() if isinstance(value, Mapping) else [("", value)]:
-                        estimate = _estimate(one, metric.quantities[name].bounds, is_of_two=bool(versus))
+                        estimate = _estimate(one, metric.quantities[name], is_of_two=bool(versus))
                         where = {"layer": layer, "quantity": name, "item": str(item), "versus": versus}
                         self.rows.append(where | dataclasses.asdict(estimate))
                     if partners[layer] < 2 and (isinstance(value, PerSample) or np.ndim(value)):
@@ -138,13 +138,14 @@ def _per_sample(value: Any) -> PerSample:
     return value if isinstance(value, PerSample) else PerSample(value, reason="the value is not a finite number")
 
 
-def _estimate(value: Any, bounds: tuple[float, float], *, is_of_two: bool) -> Estimate:
+def _estimate(value: Any, quantity: Quantity, *, is_of_two: bool) -> Estimate:
     if isinstance(value, np.ndarray) and value.dtype == bool:
         value = Estimate.of_share(value.sum(), value.size)
     if not isinstance(value, Estimate):
         each = _per_sample(value if isinstance(value, PerSample) else np.atleast_1d(value))
-        # A distance between two models that is always 0 says that they are equal. It is no rare count.
-        value = each.mean(may_be_counts=not is_of_two or bounds == (0, 1))
+        # A distance between two models, or an amount of information, that is always 0 is exact. It is no rare count.
+        is_amount = quantity.unit in ("bits", "nats") or (is_of_two and quantity.bounds != (0, 1))
+        value = each.mean(may_be_counts=not is_amount)
     if not math.isfinite(value.value) and value.status != "undefined":
         return Estimate.undefined(value.reason or "the value is not a finite number", value.n)
-    return value.within(*bounds)
+    return value.within(*quantity.bounds)

@@ -200,3 +200,9 @@ def test_data_is_followed_into_the_stores_of_the_hubs_cache_only(tmp_path, store
             kq.load(snapshot / "model.onnx")
     else:
         assert_close(kq.load(snapshot / "model.onnx").predict(X), np.tanh(X) @ WEIGHTS)
+
+
+def test_a_file_gives_its_name_to_the_model():
+    onnx.save(two_layers(), "repository/model.onnx")
+    kq.export("hf:repository", "twin.onnx")
+    assert (kq.load("hf:repository").name, kq.load("twin.onnx").name) == ("repository", "twin")

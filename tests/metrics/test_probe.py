@@ -82,3 +82,9 @@ def test_a_token_is_taken_from_the_sentence_and_not_its_padding(pool, readable):
 
 def test_it_keeps_the_contract():
     kq.testing.check_metric("probe")
+
+
+def test_the_best_layer_falls_short_of_itself_by_exactly_nothing():
+    report = kq.measure(linear(np.eye(2)), kq.Dataset(normal(40, 2), labels=np.arange(40) % 2), "probe", layers="y")
+    [row] = report.table.query("quantity == 'shortfall'").itertuples()
+    assert row.low == row.high == 0

@@ -135,7 +135,7 @@ def test_a_healthy_copy_is_left_alone(files, tmp_path, form):
 def test_where_every_operator_is_broken_nothing_is_written(files, tmp_path):
     broken = spoilt(files["dynamic"], *(f"w{n}_scale" for n in range(1, 6)))
     report = kq.repair(files["float"], broken, X, out=tmp_path / "out.onnx")
-    assert not report.passed and "No repair was found" in str(report) and not list(tmp_path.iterdir())
+    assert not report.passed and str(report).startswith("Problem: No repair") and not list(tmp_path.iterdir())
 
 
 def test_a_repair_that_misses_on_the_held_out_samples_is_chosen_again(files, tmp_path):
