@@ -189,9 +189,11 @@ def _declared(source: Any, example: Any, device: Device, facts: dict[str, Any]) 
 
 
 def _name(source: Any, card: Card) -> str:
-    """A file's own name comes before its card's, which twins share."""
-    is_path = isinstance(source, str | os.PathLike)
-    return Path(source).stem if is_path and (Path(source).is_file() or not card.name) else card.name
+    """A file's own name comes before its card's, which twins share, unless it says nothing."""
+    if not isinstance(source, str | os.PathLike):
+        return card.name
+    path = Path(source)
+    return path.stem if (path.is_file() and path.stem != "model") or not card.name else card.name
 
 
 def _whole(model: Model) -> ir.Model:

@@ -18,15 +18,15 @@ def findings(rows, **parts):
 @pytest.mark.parametrize(
     ("rows", "headline"),
     [
-        (curve([1, 2, 3]), "Q rises with depth"),
-        (curve([3, 2, 1]), "Q falls with depth"),
-        (curve([1, 3, 2]), "Q peaks at L1"),
-        (curve([3, 1, 2]), "Q is lowest at L1"),
-        (curve([1, 2.1, 2]), "Q rises with depth"),
-        (curve([1, 2, 3], error=1.1), "Q shows no clear change with depth"),
-        (curve([1, 2, 3], error=np.nan), "Q shows no trend that can be judged"),
-        (curve([1, 2, 3], error=0, n=1), "Q shows no trend that can be judged"),
-        (curve([np.nan] * 2, status="undefined"), "Q is undefined"),
+        (curve([1, 2, 3]), "q rises with depth"),
+        (curve([3, 2, 1]), "q falls with depth"),
+        (curve([1, 3, 2]), "q peaks at L1"),
+        (curve([3, 1, 2]), "q is lowest at L1"),
+        (curve([1, 2.1, 2]), "q rises with depth"),
+        (curve([1, 2, 3], error=1.1), "q shows no clear change with depth"),
+        (curve([1, 2, 3], error=np.nan), "q shows no trend that can be judged"),
+        (curve([1, 2, 3], error=0, n=1), "q shows no trend that can be judged"),
+        (curve([np.nan] * 2, status="undefined"), "q is undefined"),
     ],
 )
 def test_a_trend_is_claimed_only_where_intervals_support_it(rows, headline):
@@ -36,11 +36,11 @@ def test_a_trend_is_claimed_only_where_intervals_support_it(rows, headline):
 @pytest.mark.parametrize(
     ("differences", "error", "headline"),
     [
-        ([0, 0.05], 0.01, "Q is higher in b than in hf:a at 1 of 2 layers"),
-        ([-0.05, 0], 0.01, "Q is lower in b than in hf:a at 1 of 2 layers"),
-        ([-0.05, 0.05], 0.01, "Q differs both ways between b and hf:a"),
-        ([0.05, 0.05], 0.1, "Q shows no clear difference between b and hf:a"),
-        ([0, 0], 0, "Q is the same in b and hf:a"),
+        ([0, 0.05], 0.01, "q is higher in b than in hf:a at 1 of 2 layers"),
+        ([-0.05, 0], 0.01, "q is lower in b than in hf:a at 1 of 2 layers"),
+        ([-0.05, 0.05], 0.01, "q differs both ways between b and hf:a"),
+        ([0.05, 0.05], 0.1, "q shows no clear difference between b and hf:a"),
+        ([0, 0], 0, "q is the same in b and hf:a"),
     ],
 )
 def test_paired_rows_decide_a_difference(differences, error, headline):
@@ -51,7 +51,7 @@ def test_paired_rows_decide_a_difference(differences, error, headline):
 def test_a_finding_says_what_has_not_converged_or_is_undefined():
     rows = [*curve([1, 1]), row(9, layer="L2", status="not_converged"), row(np.nan, layer="L3", status="undefined")]
     [finding] = findings(rows)
-    assert (finding.headline, finding.caveat) == ("Q rises with depth", "not fully converged at L2; undefined at L3")
+    assert (finding.headline, finding.caveat) == ("q rises with depth", "not fully converged at L2; undefined at L3")
     assert findings(curve([1, 2, 3], status="not_converged"))[0].caveat == "not fully converged"
 
 
@@ -77,11 +77,11 @@ def test_a_baseline_is_tabled_but_gives_no_finding_and_no_divergence():
 def test_along_models_the_deepest_layer_is_followed():
     rows = [r for epoch in range(3) for r in curve([epoch, -epoch], model=f"epoch{epoch}")]
     [finding] = findings(rows)
-    assert finding.headline == "Q at L1 falls from epoch0 to epoch2"
+    assert finding.headline == "q at L1 falls from epoch0 to epoch2"
     assert "first clear at epoch1" in finding.evidence
 
 
-@pytest.mark.parametrize(("place", "headline"), [("layer", "Q rises with depth"), ("model", "Q rises from L0 to L1")])
+@pytest.mark.parametrize(("place", "headline"), [("layer", "q rises with depth"), ("model", "q rises from L0 to L1")])
 def test_a_small_change_that_the_samples_share_is_found_by_pairing_them(place, headline):
     rng = np.random.default_rng(0)
     before = rng.normal(size=20)
@@ -97,7 +97,7 @@ def test_a_small_change_that_the_samples_share_is_found_by_pairing_them(place, h
 
 
 @pytest.mark.parametrize(
-    ("biases", "headline"), [((0, 0), "Q falls"), ((2, 2), "Q falls"), ((0, 2), "Q shows no clear change")]
+    ("biases", "headline"), [((0, 0), "q falls"), ((2, 2), "q falls"), ((0, 2), "q shows no clear change")]
 )
 def test_a_change_is_not_claimed_where_the_solvers_bias_may_explain_it(biases, headline):
     first = np.linspace(0.3, 9.1, 12)
