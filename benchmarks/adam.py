@@ -1,9 +1,11 @@
 """The noise problem in hand-tuned PyTorch, and the score by which its answers and kq's are both judged."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,15 +21,22 @@ OFFSETS = 2**20
 class Problem:
     """`sid` on pictures: a layer's variance as a function of the levels, which are ln(sigma / scale)."""
 
-    features: Callable[[torch.Tensor], torch.Tensor]
+    net: torch.nn.Module  # up to the layer
     x: torch.Tensor
     scale: float
     rows: int  # in a batch
+    precision: torch.dtype = torch.float32  # of the network
 
     draws, cap = 2, 0.0  # in a step, and of a level
 
     def __post_init__(self) -> None:
         self.bank = torch.randn(OFFSETS + max(self.rows, SCORING) * self.x[0].numel())  # slicing beats drawing
+
+    def in_bfloat16(self) -> Self:
+        return replace(self, net=copy.deepcopy(self.net).bfloat16(), precision=torch.bfloat16)
+
+    def features(self, x: torch.Tensor) -> torch.Tensor:
+        return self.net(x.to(self.precision)).float()
 
     def start(self) -> torch.Tensor:
         return torch.full((len(self.x), 1, GRID, GRID), math.log(NOISE))
@@ -172,7 +181,7 @@ def scorer(problem: Problem) -> Callable[[np.ndarray | torch.Tensor], float]:
 
 
 def _column(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    return values.float().view(-1, *[1] * (like.ndim - 1))
+    return values.view(-1, *[1] * (like.ndim - 1))
 
 
 def _mean(values: torch.Tensor, among: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ import kq
 from benchmarks import twins
 from benchmarks.adam import GRID, Problem
 from benchmarks.harness import LAST_STAGE, RESNET18, THREADS, Row, pets, race, timed
-from benchmarks.noise import TUNED, contest, summed
+from benchmarks.noise import contests, summed
 from kq.model import rebuilt
 from kq.runtime import driver
 
@@ -61,7 +61,7 @@ def run() -> Iterator[Row]:
         yield step(model, Problem(twin.up_to(LAST_STAGE), x[: PICTURES // 2].cuda(), float(x.std()), PICTURES))
         seconds, report = timed(lambda: kq.measure(rebuilt(model), x.numpy(), "sid", layers=LAST_STAGE))
         problem = Problem(twin.up_to(LAST_STAGE), x.cuda(), float(x.std()), PICTURES)
-        found = contest(problem, TUNED[LAST_STAGE], report, "sid", LAST_STAGE)
-        yield summed(f"`sid`, ResNet-18's last stage, {len(x)} photographs", seconds, [found])
+        job = f"`sid`, ResNet-18's last stage, {len(x)} photographs"
+        yield from summed(job, seconds, [contests(problem, report, LAST_STAGE)])
     if failed:
         sys.exit("The tests that are marked cuda failed.")

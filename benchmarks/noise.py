@@ -5,8 +5,7 @@ Adam is stopped in hindsight, just where it draws level, and pays nothing for th
 """
 
 import itertools
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ from models import garments
 PICTURES, TUNING_PICTURES = [20, 45, 70, 95, 115, 135, 160, 185], [10, 60, 110, 180]  # positions in the pets
 CHECKPOINTS, SCENES, BLOCK = 10, 64, "block2"
 LOOKS, PATIENCE = 1.5, 8  # Adam is scored at so many times the passes, and given up at so many times kq's
+HAS_BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
 TUNED = {
     "resnet.embedder": Adam(rate=0.05, decay=0.25, momentum=0.0, detail=0.3, averaging=1.5),
     "resnet.encoder.stages.0": Adam(rate=0.05, decay=0.25, momentum=0.0, detail=0.1, averaging=3),
@@ -47,28 +47,36 @@ class Contest(NamedTuple):
         return f"{self.kq_passes:.0f} to {'' if self.is_level else 'over '}{self.passes:.0f}"
 
 
-def contest(problem: Problem, adam: Adam, report: kq.Report, metric: str, layer: str, model: str = "") -> Contest:
-    """Adam's passes and time to the score of the report's answer. Between two looks they are interpolated."""
-    sigma, passes = (report.array(metric, name, layer, model or None) for name in ("sigma", "passes"))
-    score, steps = scorer(problem), adam.steps(problem)
+def contests(problem: Problem, report: kq.Report, layer: str, model: str | None = None) -> dict[str, Contest]:
+    """Against the report's answer, in each precision that the processor is quick in. All are scored in float32."""
+    [metric], score = report.metrics, scorer(problem)
+    sigma, passes = (report.array(metric, name, layer, model) for name in ("sigma", "passes"))
+    versions = {"float32": problem} | ({"bfloat16": problem.in_bfloat16()} if HAS_BFLOAT16 else {})
     goal = score(np.log(sigma / problem.scale))
+    return {name: contest(one, TUNED[layer], score, goal, passes.mean()) for name, one in versions.items()}
+
+
+def contest(problem: Problem, adam: Adam, score: Callable[..., float], goal: float, kq_passes: float) -> Contest:
+    """Adam's passes and time to a score. Between two looks they are interpolated."""
     adam.solve(problem, 2 * problem.draws)  # warms PyTorch up
     seconds = timed(lambda: problem.measure(problem.start(), GAUGING))[0]  # to scale its answer to the budget
-    looks = []
-    for t in itertools.count(1):
+    steps, looks = adam.steps(problem), []
+    for drawn in itertools.count(problem.draws, problem.draws):
         spent, levels = timed(lambda: next(steps).numpy(force=True))  # waits for a GPU
-        seconds, drawn = seconds + spent, t * problem.draws
-        if drawn >= (LOOKS * looks[-1][1] if looks else passes.mean() / 4):
+        seconds += spent
+        if drawn >= (LOOKS * looks[-1][1] if looks else kq_passes / 4):
             looks.append((score(levels), drawn, seconds))
-            if looks[-1][0] >= goal or drawn >= PATIENCE * passes.mean():
+            if (is_level := looks[-1][0] >= goal) or drawn >= PATIENCE * kq_passes:
                 break
-    scores, *costs = zip(*looks[-2:] if looks[-1][0] >= goal else looks[-1:], strict=True)
-    return Contest(passes.mean(), *(np.interp(goal, scores, cost) for cost in costs), scores[-1] >= goal)
+    scores, *costs = zip(*looks[-2 if is_level else -1 :], strict=True)
+    return Contest(kq_passes, *(np.interp(goal, scores, cost) for cost in costs), is_level)
 
 
-def summed(job: str, seconds: float, contests: list[Contest]) -> Row:
-    note = f"kq's passes to Adam's: {', '.join(map(str, contests))}"
-    return Row(job, seconds, sum(one.seconds for one in contests), "tuned Adam", 3, note)
+def summed(job: str, seconds: float, parts: list[dict[str, Contest]]) -> Iterator[Row]:
+    for precision in parts[0]:
+        each = [part[precision] for part in parts]
+        note = f"kq's passes to Adam's: {', '.join(map(str, each))}"
+        yield Row(job, seconds, sum(one.seconds for one in each), f"tuned Adam in {precision}", 3, note)
 
 
 def photographs(positions: list[int]) -> tuple[kq.Model, dict[str, Problem]]:
@@ -93,8 +101,8 @@ def sentences(first: int) -> tuple[list[str], dict[str, Problem]]:
     texts = pd.read_csv(assets() / "data/sst2/labels.csv")["text"]
     texts = [text for text in texts if len(tokenizer(text).input_ids) == words.TOKENS][first:][: words.SENTENCES]
     x = net.eval().requires_grad_(False).embeddings.word_embeddings(torch.tensor(tokenizer(texts).input_ids))
-    layers = {f"bert.encoder.layer.{depth}": partial(words.hidden, net, depth=depth) for depth in words.DEPTHS}
-    return texts, {name: WordProblem(features, x, float(x.std()), 32) for name, features in layers.items()}
+    layers = {f"bert.encoder.layer.{depth}": words.UpTo(net, depth) for depth in words.DEPTHS}
+    return texts, {name: WordProblem(part, x, float(x.std()), 32) for name, part in layers.items()}
 
 
 def run() -> Iterator[Row]:
@@ -102,19 +110,19 @@ def run() -> Iterator[Row]:
     model, problems = photographs(PICTURES)
     x = next(iter(problems.values())).x.numpy()
     seconds, report = timed(lambda: kq.measure(model, x, "sid"))
-    contests = [contest(problem, TUNED[layer], report, "sid", layer) for layer, problem in problems.items()]
-    yield summed(f"`sid`, ResNet-18's six layers, {len(x)} photographs", seconds, contests)
+    parts = [contests(problem, report, layer) for layer, problem in problems.items()]
+    yield from summed(f"`sid`, ResNet-18's six layers, {len(x)} photographs", seconds, parts)
 
     models, problems = checkpoints(range(SCENES))
     x = next(iter(problems.values())).x.numpy()
     seconds, report = timed(lambda: kq.timeline(models, x, "sid", layers=BLOCK))
-    contests = [contest(problem, TUNED[BLOCK], report, "sid", BLOCK, name) for name, problem in problems.items()]
-    yield summed(f"`sid`, ten checkpoints of the demo's network, {SCENES} scenes", seconds, contests)
+    parts = [contests(problem, report, BLOCK, name) for name, problem in problems.items()]
+    yield from summed(f"`sid`, ten checkpoints of the demo's network, {SCENES} scenes", seconds, parts)
 
     (texts, problems), model = sentences(0), kq.load(f"hf:{words.BERT}")
     seconds, report = timed(lambda: kq.measure(model, texts, "word_information", layers=list(problems)))
-    contests = [contest(one, TUNED[layer], report, "word_information", layer) for layer, one in problems.items()]
-    yield summed(f"`word_information`, three layers of BERT, {len(texts)} sentences", seconds, contests)
+    parts = [contests(problem, report, layer) for layer, problem in problems.items()]
+    yield from summed(f"`word_information`, three layers of BERT, {len(texts)} sentences", seconds, parts)
 
 
 if __name__ == "__main__":

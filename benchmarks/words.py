@@ -18,23 +18,27 @@ STEPS, SETTLED = 5000, 1000
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
-def hidden(net: BertModel, embedded: torch.Tensor, depth: int) -> torch.Tensor:
-    features = net.embeddings(inputs_embeds=embedded)
-    for block in net.encoder.layer[: depth + 1]:
-        features = block(features)
-    return features
+class UpTo(torch.nn.Sequential):
+    """BERT from its embedded words to the end of a block."""
+
+    def __init__(self, net: BertModel, depth: int) -> None:
+        super().__init__(net.embeddings, *net.encoder.layer[: depth + 1])
+
+    def forward(self, embedded: torch.Tensor) -> torch.Tensor:
+        embeddings, *blocks = self
+        return torch.nn.Sequential(*blocks)(embeddings(inputs_embeds=embedded))
 
 
 def adam(net: BertModel, corpus: torch.Tensor, depth: int) -> np.ndarray:
     """Sigma for the corpus's first sentence. The last steps are averaged, as one step's sigma still jitters."""
-    features = hidden(net, corpus, depth)
+    features = (hidden := UpTo(net, depth))(corpus)
     spread, cap = features.flatten(0, 1).std(dim=0, correction=0), 10 * corpus.std()
     raw = torch.zeros(1, TOKENS, 1, requires_grad=True)
     optimiser, levels = torch.optim.Adam([raw], 0.01), []
     for _ in range(STEPS):
         optimiser.zero_grad()
         sigma = cap * raw.sigmoid()
-        change = hidden(net, corpus[:1] + sigma * torch.randn_like(corpus[:1]), depth) - features[:1]
+        change = hidden(corpus[:1] + sigma * torch.randn_like(corpus[:1])) - features[:1]
         ((change / spread).square().mean() - 0.1 * sigma.log().mean()).backward()
         optimiser.step()
         levels.append(sigma.detach().log().numpy().ravel())
