@@ -126,6 +126,19 @@ class Adam:
         return next(itertools.islice(self.steps(problem), passes // problem.draws - 1, None))
 
 
+# By layer, as `python -m benchmarks.noise` prints them
+TUNED = {
+    "resnet.embedder": Adam(rate=0.05, decay=0.25, momentum=0.0, detail=0.3, averaging=1.5),
+    "resnet.encoder.stages.0": Adam(rate=0.05, decay=0.25, momentum=0.0, detail=0.1, averaging=3),
+    "resnet.encoder.stages.1": Adam(rate=0.1, decay=0.25, momentum=0.0, detail=0.1, averaging=3),
+    "resnet.encoder.stages.2": Adam(rate=0.2, decay=0.25, momentum=0.5, detail=0, averaging=8),
+    "resnet.encoder.stages.3": Adam(rate=0.2, decay=0, momentum=0.5, detail=0, averaging=8),
+    "classifier": Adam(rate=0.2, decay=0, momentum=0.8, detail=0, averaging=8),
+    "block2": Adam(rate=0.2, decay=0.25, momentum=0.5, detail=0.1, averaging=3),
+    "bert.encoder.layer.0": Adam(rate=0.2, decay=0.25, momentum=0.0, detail=0.3, averaging=3),
+    "bert.encoder.layer.3": Adam(rate=0.1, decay=0, momentum=0.0, detail=0.3, averaging=3),
+    "bert.encoder.layer.7": Adam(rate=0.1, decay=0, momentum=0.0, detail=0.3, averaging=3),
+}
 CHOICES = {
     "rate": (0.025, 0.05, 0.1, 0.2, 0.4, 0.8),
     "detail": (0, 0.1, 0.3, 0.6, 1),

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, BertModel
 
 import kq
 from benchmarks import twins, words
-from benchmarks.adam import GAUGING, Adam, Problem, WordProblem, scorer, tuned
+from benchmarks.adam import GAUGING, TUNED, Adam, Problem, WordProblem, scorer, tuned
 from benchmarks.harness import RESNET18, Row, assets, pets, timed
 from models import garments
 
@@ -23,18 +23,6 @@ PICTURES, TUNING_PICTURES = [20, 45, 70, 95, 115, 135, 160, 185], [10, 60, 110, 
 CHECKPOINTS, SCENES, BLOCK = 10, 64, "block2"
 LOOKS, PATIENCE = 1.5, 8  # Adam is scored at so many times the passes, and given up at so many times kq's
 HAS_BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
-TUNED = {
-    "resnet.embedder": Adam(rate=0.05, decay=0.25, momentum=0.0, detail=0.3, averaging=1.5),
-    "resnet.encoder.stages.0": Adam(rate=0.05, decay=0.25, momentum=0.0, detail=0.1, averaging=3),
-    "resnet.encoder.stages.1": Adam(rate=0.1, decay=0.25, momentum=0.0, detail=0.1, averaging=3),
-    "resnet.encoder.stages.2": Adam(rate=0.2, decay=0.25, momentum=0.5, detail=0, averaging=8),
-    "resnet.encoder.stages.3": Adam(rate=0.2, decay=0, momentum=0.5, detail=0, averaging=8),
-    "classifier": Adam(rate=0.2, decay=0, momentum=0.8, detail=0, averaging=8),
-    "block2": Adam(rate=0.2, decay=0.25, momentum=0.5, detail=0.1, averaging=3),
-    "bert.encoder.layer.0": Adam(rate=0.2, decay=0.25, momentum=0.0, detail=0.3, averaging=3),
-    "bert.encoder.layer.3": Adam(rate=0.1, decay=0, momentum=0.0, detail=0.3, averaging=3),
-    "bert.encoder.layer.7": Adam(rate=0.1, decay=0, momentum=0.0, detail=0.3, averaging=3),
-}
 
 
 class Contest(NamedTuple):

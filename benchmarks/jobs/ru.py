@@ -7,14 +7,14 @@ import torch
 from torch.nn import functional
 
 import kq
-from benchmarks import schedules
+from benchmarks.adam import GRID, TUNED, Problem
 from benchmarks.jobs.subjects import BLOCK, Job, Subject, scenes
 from kq import fitting
 from kq.fitting.ridge import PENALTIES, ROUNDING, SKETCH
 from kq.metrics.ru.decoder import FOLDS, MOST_ROWS
 from kq.metrics.ru.patches import HIDDEN, MOST_AROUND
 
-ADAM = {"rate": 0.1, "draws": 2, "marks": [128]}  # as tuned in the benchmark `sid`
+PASSES = 128  # fewer than Adam needs to draw level in the benchmark `noise`
 
 
 def solve(gram: torch.Tensor, cross: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
@@ -84,9 +84,9 @@ def decoder(images: torch.Tensor, features: torch.Tensor, folds: torch.Tensor) -
 @Job(scenes, (10, 100), [BLOCK], "entropy", 0.1)
 def ru(s: Subject, draws: int = 4) -> float:
     x, twin, folds, scale = s.x, s.twin, torch.from_numpy(fitting.folds(s.ids, FOLDS)), float(s.x.std())
-    decode, parts = decoder(x, *twin.activations(x, [BLOCK]), folds), x.split(twin.batch // ADAM["draws"])
-    levels = np.concatenate([next(schedules.adam(twin.up_to(BLOCK), part.numpy(), scale, **ADAM)) for part in parts])
-    sigma = functional.interpolate(scale * torch.from_numpy(levels).exp(), x.shape[2:])
+    decode = decoder(x, *twin.activations(x, [BLOCK]), folds)
+    levels = TUNED[BLOCK].solve(Problem(twin.up_to(BLOCK), x, scale, twin.batch), PASSES)
+    sigma = functional.interpolate(scale * levels.exp(), x.shape[2:])
     noisy = (twin.activations(x + sigma * torch.randn_like(x), [BLOCK])[0] for _ in range(draws))
     squares = sum((decode(features, folds) - x).square() for features in noisy) / draws / scale**2
-    return functional.adaptive_avg_pool2d(squares, schedules.GRID).log().mean().item() / 2 + kq.GAUSSIAN_ENTROPY
+    return functional.adaptive_avg_pool2d(squares, GRID).log().mean().item() / 2 + kq.GAUSSIAN_ENTROPY
