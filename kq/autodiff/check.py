@@ -15,8 +15,9 @@ from onnx.reference.ops import load_op
 from kq.autodiff.reverse import NoGradient, Rule, backward
 from kq.autodiff.rules import RULES
 from kq.errors import Error
-from kq.graph.build import Builder, Tensor, tensor_type
+from kq.graph.build import Builder, Tensor
 from kq.graph.decompose import lowerings
+from kq.graph.inference import tensor_type
 from kq.graph.load import OPSET, read
 from kq.graph.trace import Tracer
 from kq.runtime import IR_VERSION, Device, Feeds, Program, Session

@@ -12,7 +12,8 @@ from collections.abc import Container, Mapping
 import numpy as np
 import onnx
 
-from kq.graph.build import Call, Tensor, tensor_type
+from kq.graph.build import Call, Tensor
+from kq.graph.inference import tensor_type
 from kq.runtime import IR_VERSION, Device, Program, Session
 
 COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Sign"}

@@ -4,7 +4,8 @@ from collections.abc import Container, Hashable, Sequence
 
 from kq.autodiff.continuity import ELEMENTWISE, Formula, decides
 from kq.autodiff.reverse import QUANTISERS, path
-from kq.graph.build import SHAPE_ARGUMENT_SIZE, Call, Tensor
+from kq.graph.build import Call, Tensor
+from kq.graph.inference import SHAPE_ARGUMENT_SIZE
 
 STAIRCASES = {"Ceil", "Floor", "Round", "Mod", "Hardmax"}
 SIZES = {"Shape", "Size"}

@@ -9,23 +9,19 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
-from cachetools import LRUCache, cached
 from numpy.typing import ArrayLike, DTypeLike
 
+from kq.graph.inference import SHAPE_ARGUMENT_SIZE, UNKNOWN, Types, declared_types, element_type
 from kq.graph.load import OPSET
 from kq.runtime import IR_VERSION, Program, run_once
 
-UNKNOWN = -1  # the size of an axis that depends on the data
 SHAPED_BY_DATA = {"NonZero", "Unique", "NonMaxSuppression"}
-SHAPE_ARGUMENT_SIZE = 64  # no longer constant can be an argument that decides a shape
-MOST_AXES = 8  # nor a longer one of floats, which holds at most a factor for each axis
 # Constants that come from these are worked out without the cost of starting a session.
 IN_NUMPY: dict[str, Callable[..., Any]] = {"Add": np.add, "Mul": np.multiply, "Div": np.divide, "Sqrt": np.sqrt}
 IN_NUMPY |= dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Identity"), lambda x, *_: x)
@@ -99,7 +95,7 @@ class Tensor:
         return self.source if self.source and self.source.op_type == op_type else None
 
     def astype(self, dtype: DTypeLike) -> Tensor:
-        return self if self.dtype == dtype else self.op.Cast(self, to=_element_type(dtype))
+        return self if self.dtype == dtype else self.op.Cast(self, to=element_type(dtype))
 
     def reshape(self, *shape: int) -> Tensor:
         return self if shape == self.shape else self.op.Reshape(self, list(shape), allowzero=int(0 in shape))
@@ -248,7 +244,7 @@ class Builder:
         for tensor in leaves:
             if tensor.known is None:
                 sizes = [None if size == UNKNOWN else size for size in tensor.shape]
-                graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, _element_type(tensor.dtype), sizes))
+                graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, element_type(tensor.dtype), sizes))
             else:
                 program.add_constant(tensor.name, tensor.known)
         return program
@@ -257,16 +253,16 @@ class Builder:
     def opset_ids(self) -> list[onnx.OperatorSetIdProto]:
         return list(itertools.starmap(onnx.helper.make_opsetid, self.opsets.items()))
 
-    def _infer(self, call: Call) -> list[tuple[tuple[int, ...], np.dtype]]:
+    def _infer(self, call: Call) -> Types:
         """By ONNX's inference; else with the constant arguments worked out; else by running the node on zeros."""
 
-        def settled(types: list[tuple[tuple[int, ...], np.dtype]]) -> bool:
+        def settled(types: Types) -> bool:
             return bool(types) and all(UNKNOWN not in shape for shape, _ in types)
 
-        types = self._declared_types(call)
+        types = declared_types(call, self.opset_ids)
         arguments = [x for x in call.reads if x.ndim <= 1 and x.size <= SHAPE_ARGUMENT_SIZE]
         if not settled(types) and [x.value for x in arguments if x.is_constant and x.known is None]:
-            types = self._declared_types(call)
+            types = declared_types(call, self.opset_ids)
         by_data = (
             call.op_type in SHAPED_BY_DATA
             or (call.op_type == "Compress" and not call.reads[1].is_constant)
@@ -280,67 +276,6 @@ class Builder:
         feeds = {x.name: x.value if x.is_constant else np.zeros(x.shape, x.dtype) for x in call.reads}
         program = self._assemble([call.proto], call.proto.output, dict.fromkeys(call.reads))
         return [(result.shape, result.dtype) for result in run_once(program, feeds)]
-
-    def _declared_types(self, call: Call) -> list[tuple[tuple[int, ...], np.dtype]]:
-        proto, version = call.proto, self.opsets.get(call.proto.domain, 1)
-        if call.captured or not onnx.defs.has(proto.op_type, version, proto.domain):
-            return []
-        if call.op_type.endswith("Pool") and _edge_case(call.attributes) and call.reads[0].is_static:
-            return []
-        return _inferred(call, self.opset_ids, version)
-
-
-def _likeness(call: Call, _: object, version: int) -> Hashable:
-    """All that the types of a call's outputs depend on. A deep network repeats a few calls many times."""
-    inputs = tuple(x and (x.shape, x.dtype, _may_decide_a_shape(x) and x.value.tobytes()) for x in call.inputs)
-    attributes = tuple(attribute.SerializeToString() for attribute in call.proto.attribute)
-    return call.op_type, version, inputs, attributes, len(call.proto.output)
-
-
-def _may_decide_a_shape(x: Tensor) -> bool:
-    return x.known is not None and x.ndim <= 1 and x.size <= (MOST_AXES if x.dtype.kind == "f" else SHAPE_ARGUMENT_SIZE)
-
-
-@cached(LRUCache(4096), _likeness, threading.Lock())
-def _inferred(
-    call: Call, opsets: list[onnx.OperatorSetIdProto], version: int
-) -> list[tuple[tuple[int, ...], np.dtype]]:
-    proto = call.proto
-    try:
-        inferred = onnx.shape_inference.infer_node_outputs(
-            onnx.defs.get_schema(proto.op_type, version, proto.domain),
-            proto,
-            {x.name: tensor_type(x.shape, x.dtype) for x in call.reads} | {"": onnx.TypeProto()},
-            {x.name: onnx.numpy_helper.from_array(x.value, x.name) for x in call.reads if _may_decide_a_shape(x)},
-            opset_imports=opsets,
-        )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        return []  # onnxruntime has the last word on whether the node is valid
-    types = [inferred.get(name, onnx.TypeProto()).tensor_type for name in proto.output]
-    if not all(tensor.elem_type for tensor in types):
-        return []
-    return [(_shape(tensor), onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)) for tensor in types]
-
-
-def _edge_case(pooling: Mapping[str, Any]) -> bool:
-    """Whether ONNX's inference and onnxruntime may disagree on the number of windows."""
-    dilated = max(pooling.get("dilations") or [1]) > 1
-    return bool(pooling.get("ceil_mode")) or (dilated and pooling.get("auto_pad", "NOTSET") != "NOTSET")
-
-
-def _element_type(dtype: DTypeLike) -> int:
-    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
-@functools.lru_cache(maxsize=4096)
-def tensor_type(shape: tuple[int, ...], dtype: np.dtype) -> onnx.TypeProto:
-    return onnx.helper.make_tensor_type_proto(_element_type(dtype), None if UNKNOWN in shape else shape)
-
-
-def _shape(tensor: onnx.TypeProto.Tensor) -> tuple[int, ...]:
-    if not tensor.HasField("shape"):
-        return (UNKNOWN,)
-    return tuple(dim.dim_value if dim.HasField("dim_value") else UNKNOWN for dim in tensor.shape.dim)
 
 
 def _attribute(name: str, value: Any) -> onnx.AttributeProto:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kq.graph.build import SHAPE_ARGUMENT_SIZE, UNKNOWN, Builder, Tensor
+from kq.graph.build import Builder, Tensor
+from kq.graph.inference import SHAPE_ARGUMENT_SIZE, UNKNOWN
 from kq.graph.trace import Body, Type, keep, type_of
 from kq.runtime import run_once
 

@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from kq.graph import control, functions, steps, true_sizes
-from kq.graph.build import UNKNOWN, Builder, Tensor
+from kq.graph.build import Builder, Tensor
+from kq.graph.inference import UNKNOWN
 from kq.graph.trace import Items, Lowering, keep
 
 LARGE_WEIGHT = 2**16

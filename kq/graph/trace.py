@@ -14,7 +14,8 @@ import onnx
 import onnx_ir as ir
 
 from kq.errors import Error
-from kq.graph.build import UNKNOWN, Builder, Tensor
+from kq.graph.build import Builder, Tensor
+from kq.graph.inference import UNKNOWN
 
 # A lowering writes an operator as simpler ones: `lowering(op, *inputs, **attributes)` gives its output, or a tuple of
 # its outputs with None for those it lacks. It raises NotImplementedError for a case that it leaves as it is.

@@ -18,6 +18,8 @@ FEWEST_CHANNELS = 64  # with fewer, the transforms cost more than they save
 FEWEST_TILES = 16  # the kernels grow fourfold, and fewer tiles cannot repay reading them
 MANY_TILES = 48  # from here on a matrix product, which packs its kernels anew in each run, beats a grouped Conv
 LARGEST_NARROW = 2**20  # values. A larger image of few channels waits for memory, and not for arithmetic
+# With it, a transform is quicker as one large product than as two small ones, each with its pass over memory.
+HAS_AVX512 = not {"AVX512F", "X86_V4"}.isdisjoint(np.show_config("dicts")["SIMD Extensions"].get("found", ()))
 
 
 def _sampling(terms: int) -> np.ndarray:
@@ -73,6 +75,8 @@ def _convolve(x: Tensor, w: np.ndarray) -> Tensor:
 
 def _both_ways(matrix: np.ndarray, x: Tensor) -> Tensor:
     """Transform down and then across. The first values of `x` are those of a patch's first point."""
+    if HAS_AVX512:
+        return np.kron(matrix, matrix) @ x.reshape(PATCH**2, -1)
     return matrix @ (matrix @ x.reshape(PATCH, -1)).reshape(len(matrix), PATCH, -1)
 
 

@@ -17,10 +17,11 @@ from cachetools import LRUCache, cached
 from kq.autodiff.reverse import QUANTISERS, Rule
 from kq.errors import Error
 from kq.graph import winograd
-from kq.graph.build import UNKNOWN, Tensor
+from kq.graph.build import Tensor
 from kq.graph.decompose import lowerings
 from kq.graph.elastic import is_elastic
 from kq.graph.fusions import NOT_ON_CUDA
+from kq.graph.inference import UNKNOWN
 from kq.graph.layers import Layer, LayerIndex
 from kq.graph.lower import LOWERINGS
 from kq.graph.network import MOST_ROWS, Network, Shapes

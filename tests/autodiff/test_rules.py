@@ -55,7 +55,9 @@ def test_conv_transpose(window, group):
 
 
 @pytest.mark.parametrize("shape", [(1, 64, 14, 14), (2, 80, 15, 16), (3, 64, 14, 23), (16, 64, 4, 3)])
-def test_winograd_gives_the_direct_convolution(shape):
+@pytest.mark.parametrize("avx512", [False, True])
+def test_winograd_gives_the_direct_convolution(shape, avx512, monkeypatch):
+    monkeypatch.setattr(winograd, "HAS_AVX512", avx512)
     text = "(float[] x) => (float[] y) { c = Conv<pads=[1,1,1,1]>(x, w, b) y = Relu(c) }"
     x = normal(*shape)
     _, y = trace(parse(text, w=normal(96, shape[1], 3, 3), b=normal(96)), x)
