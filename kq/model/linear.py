@@ -2,10 +2,11 @@
 
 import functools
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from kq.runtime import Feeds
 if TYPE_CHECKING:
     from kq.model.adapter import Model
 
+T = TypeVar("T", Tensor, np.ndarray)
 REAL, MEAN = "kq:real", "kq:mean:"
 LINEAR = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 # An exporter may fold these into the weights before them, where all their other arguments are constant.
@@ -54,8 +56,8 @@ class Sums:
         for name, call, end in _linear_calls(tracer, self.source, self.layers[0].tensor):
             if name in self.names:
                 terms[name].append(self._totals(call, end, real, functools.partial(mean, name), draft.compiler.rules))
-        unused = [[op.constant(0.0)] * (2 if self.is_centred else 3)]  # as a recurrent weight is on a single step
-        return [op.Sum(*uses) for name in self.names for uses in zip(*terms[name] or unused, strict=True)]
+        unused = [[op.constant(0.0)] * (2 if self.is_centred else 3)]  # as in a branch that this size does not take
+        return [x for name in self.names for x in _added(terms[name] or unused)]
 
     def _totals(
         self, call: Call, end: Tensor, real: Tensor | None, mean: Callable[[int], Tensor], rules: Mapping[str, Rule]
@@ -132,8 +134,8 @@ def _totals(model: "Model", data: Samples, request: Sums, means: Feeds) -> list[
     return _added(model.device.map(lambda share: _added(x for group in share for x in sums_of(group)), shares))
 
 
-def _added(terms: Iterable[list[np.ndarray]]) -> list[np.ndarray]:
-    return functools.reduce(lambda total, term: list(map(np.add, total, term)), terms)
+def _added(terms: Iterable[list[T]]) -> list[T]:
+    return functools.reduce(lambda total, term: list(map(operator.add, total, term)), terms)
 
 
 def _linear_calls(tracer: Tracer, source: str, answer: str) -> Iterator[tuple[str, Call, Tensor]]:

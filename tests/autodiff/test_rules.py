@@ -32,7 +32,7 @@ WINDOWS = [
 
 
 @pytest.mark.parametrize("window", WINDOWS)
-@pytest.mark.parametrize(("channels", "filters", "group"), [(2, 3, 1), (4, 6, 2), (16, 16, 16)])
+@pytest.mark.parametrize(("channels", "filters", "group"), [(2, 3, 1), (2, 24, 1), (4, 6, 2), (16, 16, 16)])
 def test_conv(window, channels, filters, group):
     x, w = normal(2, channels, 8, 7), normal(filters, channels // group, 3, 2)
     check_rule("Conv", x, w, normal(filters), group=group, **window)

@@ -56,3 +56,13 @@ def test_other_weights_change_the_way_back_only():
         model.backward(x, weights={"w": V})
     with pytest.raises(kq.Error, match="nothing"):
         model.backward(x, weights={"nothing": V})
+
+
+def test_samples_of_several_lengths_count_by_their_positions():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+        net (float[N, T, 3] x) => (float[N, 2] y) <int64[1] axis = {1}>
+        { a = MatMul(x, w)  y = ReduceMean <keepdims = 0> (a, axis) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(W, "w"))
+    model = kq.load(model)
+    data = kq.Dataset(np.split(X, np.cumsum([2] * 3 + [3] * 7 + [5]))).prepare(model.signature)
+    np.testing.assert_allclose(model.linear_units(data)["w"].covariance, np.cov(X.T, bias=True) @ W, atol=1e-4)

@@ -94,7 +94,11 @@ class Window:
         A CPU is slow with so large a kernel. It does better to copy the windows out, and take one matrix product.
         """
         if group == 1 and g.op.for_cpu:
-            products = g.moveaxis(1, 0).reshape(g.shape[1], -1) @ self._windows(image)
+            filters, windows = g.moveaxis(1, 0).reshape(g.shape[1], -1), self._windows(image)
+            if g.size < g.shape[1] ** 2:  # the channels must move before the kernel, in whichever array is smaller
+                windows = windows.moveaxis(2, 1).reshape(filters.shape[1], -1)
+                return (filters @ windows).reshape(g.shape[1], -1, *self.kernel.tolist())
+            products = filters @ windows.reshape(filters.shape[1], -1)
             return products.reshape(g.shape[1], *self.kernel.tolist(), image.shape[1]).moveaxis(-1, 1)
         (samples, channels), size = image.shape[:2], image.shape[2:]
         stacked = image.reshape(samples, group, channels // group, *size).transpose(2, 1, 0, *range(3, image.ndim + 1))
@@ -103,14 +107,14 @@ class Window:
         return _crop(g.op.Conv(stacked, g.moveaxis(0, 1), group=group, **attributes), self.kernel).moveaxis(0, 1)
 
     def _windows(self, image: Tensor) -> Tensor:
-        """(samples x positions, kernel x channels). Whatever lies outside the image reads one added pixel of zeros."""
+        """(samples x positions, kernel, channels). Whatever lies outside the image reads one added pixel of zeros."""
         (samples, channels), rank = image.shape[:2], len(self.image)
         positions, taps = (np.indices(size.tolist()).reshape(rank, -1).T for size in (self.positions, self.kernel))
         pixels = positions[:, None] * self.strides + taps * self.dilations - self.before
         inside = ((pixels >= 0) & (pixels < self.image)).all(axis=2)
         numbers = np.ravel_multi_index(tuple(np.moveaxis(pixels, 2, 0)), self.image.tolist(), "clip")
         rows = image.moveaxis(1, -1).reshape(samples, -1, channels).pad(1, 0, 1)
-        return image.op.Gather(rows, np.where(inside, numbers, -1), axis=1).reshape(-1, len(taps) * channels)
+        return image.op.Gather(rows, np.where(inside, numbers, -1), axis=1).reshape(-1, len(taps), channels)
 
 
 def _crop(x: Tensor, size: np.ndarray, start: np.ndarray | int = 0) -> Tensor:
