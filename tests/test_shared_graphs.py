@@ -64,6 +64,17 @@ def test_one_graph_serves_sentences_of_every_length(compiled):
     assert len(compiled) == 1
 
 
+def test_so_does_one_whose_operator_has_a_newer_version_than_the_file_uses(compiled):
+    text = """(int64[N, T] input_ids) => (float[N, 2] y) <int64[1] along = {1}> {
+        e = Gather(table, input_ids)  total = ReduceSum <keepdims = 0> (e, along)  y = Gemm(total, w) }"""
+    table, w = normal(50, 4), normal(4, 2)
+    model = kq.load(parse(text, table=table, w=w))
+    compiled.clear()
+    for ids in (np.arange(1, 4)[None], np.arange(1, 10)[None]):
+        np.testing.assert_allclose(model.predict(ids), table[ids].sum(axis=1) @ w, atol=1e-4)
+    assert len(compiled) == 1
+
+
 def test_compiled_graphs_go_with_their_model_and_do_not_wait_for_the_collector():
     model = kq.load(convolutional())
     gc.disable()

@@ -4,6 +4,7 @@ Fixed shapes are what make a CNN quick, and what gradient rules need. A forward 
 them, and would spend most of its time compiling a graph for each length.
 """
 
+from kq.graph.functions import TOO_NEW, is_too_new
 from kq.graph.lower import LOWERINGS
 from kq.graph.network import Network
 
@@ -14,5 +15,7 @@ FINE_UNSHAPED = {"CastLike", "Constant", "Conv", "Dropout", "Gather", "Identity"
 def is_elastic(network: Network) -> bool:
     main = network.inputs[0]
     has_free_length = any(size is None and role == "token" for size, role in zip(main.shape, main.axes, strict=True))
-    needs_shapes = any(node.op_type in LOWERINGS.keys() - FINE_UNSHAPED for node in network.nodes)
+    opset = network.model.opset_imports[""]
+    lowered = (node for node in network.nodes if node.op_type in LOWERINGS and node.op_type not in FINE_UNSHAPED)
+    needs_shapes = any(node.op_type not in TOO_NEW or is_too_new(node, opset) for node in lowered)
     return has_free_length and len(network.rows) > 1 and 1 in network.rows and not needs_shapes

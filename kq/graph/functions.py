@@ -47,9 +47,13 @@ def expand(tracer: Tracer, node: ir.Node, inputs: Sequence[Tensor | None]) -> tu
 
 @NodeLowering
 def expand_if_too_new(tracer: Tracer, node: ir.Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    if _schema(node, tracer.op.opsets[""]):
+    if not is_too_new(node, tracer.op.opsets[""]):
         raise NotImplementedError
     return expand(tracer, node, inputs)
+
+
+def is_too_new(node: ir.Node, opset: int) -> bool:
+    return _schema(node, opset) is None
 
 
 def _schema(node: ir.Node, opset: int) -> onnx.defs.OpSchema | None:
