@@ -136,7 +136,7 @@ def _levels(image: Image.Image, kind: str, path: Path) -> np.ndarray:
 
 
 def _whole(array: np.ndarray, kind: str) -> np.ndarray:
-    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+    if array.dtype.kind not in "biu" and not (array.dtype.kind == "f" and np.isfinite(array).all()):
         raise Error(f"The {kind} hold NaN or other values that are no numbers. Use 0 for nothing and -1 to ignore.")
     if array.dtype.kind == "f":
         if kind == "concepts" and (array % 1).any():

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from kq.data import Samples
 from kq.engine import keys, needs, subsets
 from kq.engine.features import Features
@@ -82,7 +84,10 @@ class Job:
     @functools.cached_property
     def everything(self) -> str:
         """Stands for the whole data set."""
-        return keys.digest(keys.plain([keys.samples(self.data), self.data.class_names, self.data.concept_names]))
+        data = self.data
+        return keys.digest(
+            [data.ids, keys.plain(np.array(data.digests, np.uint64)), data.class_names, data.concept_names]
+        )
 
     def nothing_applies(self) -> Error:
         return Error(f"No default metric applies. {' '.join(dict.fromkeys(map(str, self.left_out.values())))}")

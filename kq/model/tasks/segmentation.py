@@ -50,7 +50,7 @@ class Segmentation(Task):
         return class_scores(y, self.form)
 
     def decide(self, answer: np.ndarray) -> np.ndarray:
-        return answer.argmax(axis=1)
+        return _largest(iter(answer.swapaxes(0, 1)))  # argmax would first copy the classes to the last axis
 
     def check(self, model: Model, data: Samples) -> None:
         self._true(data.batch([0]))
@@ -102,7 +102,7 @@ class Segmentation(Task):
 
     def pick(self, aim: Aim) -> np.ndarray:
         """The class's mean logit where the model gives it, or everywhere if it gives it nowhere."""
-        weights, unnamed = np.zeros(aim.answer.shape), self._background(aim.batch.data)
+        weights, unnamed = np.zeros(aim.answer.shape, np.float32), self._background(aim.batch.data)
         for own, said in zip(weights, self.decide(aim.answer), strict=True):
             areas = np.bincount(said.ravel(), minlength=self.width).astype(float)
             areas[unnamed] = np.minimum(areas[unnamed], 0.5)  # it is the main class only where there is no other
