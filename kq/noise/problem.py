@@ -123,7 +123,7 @@ class NoiseSolver(Options):
             [
                 "the layer changes by no more than rounding, so there is no budget to spend",
                 "the budget is not spent even with every unit at the cap",
-                "the layer's features or gradients are not finite under noise",
+                "under noise the layer stops changing, or its features or gradients are not finite",
                 f"the error is above the tolerance after {effort.most} passes",
             ],
             "",
