@@ -115,6 +115,22 @@ def test_map_keeps_the_order_and_raises_a_helpers_error():
         device.map(lambda i: time.sleep(0.01) or 1 / (i - 1), range(5))
 
 
+def test_a_thread_that_waits_for_its_helper_leaves_it_the_core():
+    device, both, caller, seen = Device(None, 2), threading.Barrier(2), threading.get_ident(), set()
+
+    def inner(_):
+        seen.add(threading.get_ident())
+        time.sleep(0.01 * (len(seen) < 2))
+
+    def outer(_):
+        both.wait(10)
+        if threading.get_ident() != caller:
+            device.map(inner, range(300))
+
+    device.map(outer, range(2))
+    assert len(seen) == 2
+
+
 def test_running_tasks_stop_after_an_interrupt(model):
     started, ended, rounds = threading.Event(), threading.Event(), []
 

@@ -123,7 +123,11 @@ def share(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[
         finally:
             waiting.clear()
             started = [helper for helper in helpers if not helper.cancel()]
-            wait(started)
+            until = busy.pop(threading.get_ident())  # while it waits, its core is free for the helpers' own maps
+            try:
+                wait(started)
+            finally:
+                busy[threading.get_ident()] = until
     for helper in started:
         helper.result()
     return results
