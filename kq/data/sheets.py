@@ -42,6 +42,8 @@ class Sheet:
         start, is_header = headers.locate(rows, cells.index, known)
         if is_header is None and is_data:
             is_header = not is_data(rows[start])
+            if start and not is_header:
+                raise Error(f"{name}, line {cells.index[0]}, could be a title or an entry. Remove it, or complete it.")
         if is_header is None or (start and not is_header):
             raise Error(
                 f"{name}, line {cells.index[start if is_header is None else 0]}, could be a header or a sample. If it "

@@ -87,6 +87,13 @@ def folders(root, names, each=1):
     return root
 
 
+@pytest.mark.parametrize(("form", "message"), [("Breeds,\n,\npug,dog\ntom,cat\n", "title"), ("pug=0,pug=1", "twice")])
+def test_a_class_map_in_doubt(tmp_path, form, message):
+    (path := tmp_path / "map.csv").write_text(form)
+    with pytest.raises(Error, match=message):
+        Dataset(X, labels=["tom", "pug", "pug"], class_map=form if "=" in form else path)
+
+
 def classes_by_shade(root, class_map=None, **model):
     batch = whole(Dataset.read(root, preprocess="raw", class_map=class_map), image_model(**model))
     return batch.data.model_labels()[batch.inputs[:, 0, 0, 0].argsort()].tolist()
