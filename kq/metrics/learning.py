@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -81,7 +82,9 @@ def summarised(distance: np.ndarray, points: np.ndarray, mask: np.ndarray, conve
     known = np.isfinite(points).any(axis=2)
     on_object = (points == 1) & (mask.reshape(points.shape[1:]) == 1)
 
-    reached = np.where(known.any(axis=0), distance[on_object.sum(axis=2).argmax(axis=0)], np.nan)
+    best = on_object.sum(axis=2).argmax(axis=0)
+    reached = np.where(known.any(axis=0), distance[best], np.nan)
+    coarseness = np.gradient(np.nan_to_num(distance, posinf=0))[best] / math.sqrt(12)  # the true peak lies anywhere between the checkpoints
     with np.errstate(invalid="ignore"):
         remaining = np.where(known[-1], on_object[-1].sum(axis=1) / on_object.any(axis=0).sum(axis=1), np.nan)
 
@@ -92,7 +95,7 @@ def summarised(distance: np.ndarray, points: np.ndarray, mask: np.ndarray, conve
         return kq.PerSample(values, converged=converged, reason=reason)
 
     no_distance = "the first weights are all 0, or some weights are not finite"
-    distances = each(reached, known.any(axis=0), no_distance)
+    distances = replace(each(reached, known.any(axis=0), no_distance), error=coarseness)
     return {
         "distance_mean": distances,
         "distance_variance": each((reached - distances.mean().value) ** 2, known.any(axis=0), no_distance),

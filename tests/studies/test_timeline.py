@@ -56,6 +56,12 @@ def test_the_equations_on_a_history_worked_by_hand():
     np.testing.assert_allclose(results["stability"].values, [2 / 3, 1, np.nan, np.nan])
 
 
+def test_pictures_that_peak_together_leave_the_doubt_of_the_gap_between_checkpoints():
+    points = np.tile([[[0]], [[1]], [[0]]], (1, 8, 1))
+    mean = summarised(np.array([0, 1, 2]), points, np.ones((8, 1)))["distance_mean"].mean(may_be_counts=False)
+    assert 0.5 < mean.low < 0.9 and 1.1 < mean.high < 1.5
+
+
 def test_the_distance_is_the_path_of_the_trainable_weights():
     models = [stack(second=gain) for gain in (1, 4, 1)]
     for at, model in enumerate(models):
