@@ -84,7 +84,9 @@ def summarised(distance: np.ndarray, points: np.ndarray, mask: np.ndarray, conve
 
     best = on_object.sum(axis=2).argmax(axis=0)
     reached = np.where(known.any(axis=0), distance[best], np.nan)
-    coarseness = np.gradient(np.nan_to_num(distance, posinf=0))[best] / math.sqrt(12)  # the true peak lies anywhere between the checkpoints
+    coarseness = np.gradient(np.nan_to_num(distance, posinf=0))[best] / math.sqrt(
+        12
+    )  # the true peak lies anywhere between the checkpoints
     with np.errstate(invalid="ignore"):
         remaining = np.where(known[-1], on_object[-1].sum(axis=1) / on_object.any(axis=0).sum(axis=1), np.nan)
 

@@ -124,7 +124,7 @@ def _totals(model: "Model", data: Samples, request: Sums, means: Feeds) -> list[
         compiled = model.compiler.compile(request, feeds, min(size, alike[data.shapes[group[0]]]))
 
         def run(rows: np.ndarray) -> list[np.ndarray]:
-            return compiled.session.run({name: take(x, rows) for name, x in feeds.items()} | means)
+            return compiled.session.run({name: take(x, rows) for name, x in feeds.items()} | dict(means))
 
         yield from map(run, compiled.chunks(len(group)))
         if spare := -len(group) % compiled.rows:

@@ -133,7 +133,7 @@ def timeline(
         start.compiler.collect()
     del start
     for name in sources:
-        model = kept.pop(name, None) or loaded(name)
+        model = kept.pop(name) if name in kept else loaded(name)
         with concerning(name):
             study.add(name, model)
     return study.report()

@@ -156,7 +156,7 @@ def _bars(rows: list[Row]) -> Bars:
         names[MOST_BARS // 2 : -MOST_BARS // 2] = []
         y = np.arange(len(names)) + (np.arange(len(names)) >= MOST_BARS // 2)
     series, margin = Series.of("", LINES[0], y, [bars[name] for name in names]), max(0.6, (6 - len(names)) / 2)
-    ticks = {place: _clipped(name, 22) + MARKS[bars[name].status] for place, name in zip(y, names, strict=True)}
+    ticks = {float(place): _clipped(name, 22) + MARKS[bars[name].status] for place, name in zip(y, names, strict=True)}
     shown = np.concatenate([[0], series.value, series.low, series.high])
     along = _numeric(shown, unit, 4)
     along = along if np.nanmin(shown) < 0 else along._replace(start=0)
@@ -166,7 +166,8 @@ def _bars(rows: list[Row]) -> Bars:
 def _grid(rows: list[Row], column: str = "other_layer") -> Grid:
     down, across = distinct(row.layer for row in rows), distinct(getattr(row, column) for row in rows)
     ys, xs = ({name: place for place, name in enumerate(names)} for names in (down, across))
-    values, marks = np.full((len(down), len(across)), np.nan), {}
+    values = np.full((len(down), len(across)), np.nan)
+    marks: dict[tuple[int, int], str] = {}
     for row in rows:
         y, x = ys[row.layer], xs[getattr(row, column)]
         values[y, x] = row.value if math.isfinite(row.value) else np.nan
