@@ -122,8 +122,8 @@ class Compiler:
         self.methods: dict[Request, str] = {}  # how the gradient is had along each route that has one
         self._most_rows = MOST_ROWS
         room = int(device.memory * CACHE_SHARE) or CACHE_BYTES
-        # However large the model, a forward and a backward graph fit together.
-        cache: LRUCache[Any, Compiled] = LRUCache(room, lambda entry: min(entry.nbytes, room // 2))
+        # However large the model, a forward and a backward graph fit together, with the small ones between them.
+        cache: LRUCache[Any, Compiled] = LRUCache(room, lambda entry: min(entry.nbytes, room * 2 // 5))
         # Nothing in the cache may hold on to the compiler, so that its sessions go as soon as it does.
         compile_here = functools.partial(Compiler._compile, weakref.proxy(self))
         self._cached = cached(cache, condition=threading.Condition())(compile_here)
