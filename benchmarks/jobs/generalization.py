@@ -108,11 +108,17 @@ def criticality(s: Subject) -> np.ndarray:
     return errors
 
 
-@Job(pets, (20, 200), [LAST_STAGE], "input_information", 0.1)
+@functools.cache
+def _kqs_noise(*shape: int) -> torch.Tensor:
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(shape))
+
+
+@Job(pets, (20, 200), [LAST_STAGE], "input_information", 1e-3)
 def information_plane(s: Subject, noise: float = 0.5, draws: int = 4) -> float:
-    [features] = s.twin.pooled(s.x, [LAST_STAGE])
+    """On kq's own noise. On 20 samples, other draws would move the answer by a tenth."""
+    features = s.twin.pooled(s.x, [LAST_STAGE])[0][np.argsort(s.ids)]
     x = features / (noise * features.var(0, correction=0).sum().sqrt())
-    density = -torch.cdist(x + torch.randn(draws, *x.shape), x[None]).square() / 2
+    density = -torch.cdist(x + _kqs_noise(draws, *x.shape), x[None]).square() / 2
     return float(density.log_softmax(2).diagonal(0, 1, 2).mean()) + math.log(len(x))
 
 
