@@ -137,7 +137,7 @@ TUNED = {
     "block2": Adam(rate=0.2, decay=0.25, momentum=0.5, detail=0.1, averaging=3),
     "bert.encoder.layer.0": Adam(rate=0.2, decay=0.25, momentum=0.0, detail=0.3, averaging=3),
     "bert.encoder.layer.3": Adam(rate=0.1, decay=0, momentum=0.0, detail=0.3, averaging=3),
-    "bert.encoder.layer.7": Adam(rate=0.1, decay=0, momentum=0.0, detail=0.3, averaging=3),
+    "bert.encoder.layer.7": Adam(rate=0.1, decay=0, momentum=0.0, detail=0.3, averaging=1.5),
 }
 CHOICES = {
     "rate": (0.025, 0.05, 0.1, 0.2, 0.4, 0.8),
