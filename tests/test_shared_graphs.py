@@ -1,4 +1,4 @@
-"""Forward passes with other weights, or of other lengths, give the right numbers from graphs that exist already."""
+"""Passes with other weights, or of other lengths, give the right numbers from graphs that exist already."""
 
 import gc
 import weakref
@@ -73,6 +73,23 @@ def test_so_does_one_whose_operator_has_a_newer_version_than_the_file_uses(compi
     for ids in (np.arange(1, 4)[None], np.arange(1, 10)[None]):
         np.testing.assert_allclose(model.predict(ids), table[ids].sum(axis=1) @ w, atol=1e-4)
     assert len(compiled) == 1
+
+
+def test_gradients_of_sentences_hold_no_copy_of_a_large_matrix(monkeypatch):
+    text = """(int64[N, T] input_ids) => (float[N, 2] y) <int64[1] along = {1}> { e = Gather(table, input_ids)
+        m = MatMul(e, wide)  h = Tanh(m)  total = ReduceSum <keepdims = 0> (h, along)  y = MatMul(total, w) }"""
+    table, wide, w = normal(50, 256), normal(256, 256, seed=1) / 16, normal(256, 2)
+    model, copied = kq.load(parse(text, table=table, wide=wide, w=w)), []
+    add = ort.SessionOptions.add_external_initializers
+    monkeypatch.setattr(
+        ort.SessionOptions, "add_external_initializers", lambda self, names, x: add(self, names, copied.extend(x) or x)
+    )
+    for own, matrix in [(model, wide), (model.with_weights({"wide": 2 * wide}), 2 * wide)]:
+        for count, length in [(1, 3), (5, 9)]:
+            ids = np.random.default_rng(length).integers(1, 50, (count, length))
+            [found] = own.backward(ids, np.tile([1, 0], (count, 1))).gradients.values()
+            np.testing.assert_allclose(found, (w[:, 0] / np.cosh(table[ids] @ matrix) ** 2) @ matrix.T, atol=1e-4)
+    assert {tuple(x.shape()) for x in copied} == {table.shape}
 
 
 def test_compiled_graphs_go_with_their_model_and_do_not_wait_for_the_collector():

@@ -197,7 +197,7 @@ class Model:
             task=task,
             predicted=cotangent is None,
         )
-        compiled = self.compiler.compile(request, feeds)
+        compiled = (self.compiler.compile if names or weights else self.compiler.briefly)(request, feeds)
         feeds = self._fed(compiled, feeds, start, cotangent)
         scores, *arrays = compiled(feeds, summed=len(names), blank=passes.COTANGENT)
         gradients = dict(zip([*layers, *names], arrays[len(layers) :], strict=True))

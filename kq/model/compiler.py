@@ -26,6 +26,7 @@ from kq.graph.layers import Layer, LayerIndex
 from kq.graph.lower import LOWERINGS
 from kq.graph.network import MOST_ROWS, Network, Shapes
 from kq.graph.trace import Tap, Tracer
+from kq.graph.weights import arrays
 from kq.runtime import Device, Feeds, OutOfMemory, Session
 
 log = logging.getLogger("kq")
@@ -35,6 +36,7 @@ FED = "kq:weight:"
 CACHE_BYTES = 1200 * 2**20
 LEAST_WORKSPACE, MOST_WORKSPACE = 2 * 2**20, 100 * 2**20  # a guess at the bytes that a session holds besides weights
 HEAVY_BYTES = 10 * 2**20  # of weights. With fewer, a collection costs more than it frees
+LARGE_MATRIX = 2**16  # values
 GRAPH_SHARE, CACHE_SHARE = 1 / 8, 1 / 2  # of a GPU's memory. The rest is for the samples that stay on it
 
 
@@ -128,12 +130,12 @@ class Compiler:
         compile_here = functools.partial(Compiler._compile, weakref.proxy(self))
         self._cached = cached(cache, condition=threading.Condition())(compile_here)
 
-    def with_weights(self, arrays: Mapping[str, np.ndarray]) -> "Compiler":
+    def with_weights(self, changes: Mapping[str, np.ndarray]) -> "Compiler":
         """Its forward passes feed the new weights to graphs that all such copies share, so they compile nothing.
 
         A weight that is fed is slower than one that was compiled in. So a run, which is long, compiles its own.
         """
-        changed = Compiler(self.network.with_constants(arrays), self.index, self.device, self.rules)
+        changed = Compiler(self.network.with_constants(changes), self.index, self.device, self.rules)
         if not (lender := self.lender or self).rounds:  # onnxruntime's integer kernels need constants
             changed.lender = lender
         return changed
@@ -153,6 +155,22 @@ class Compiler:
     def compile(self, request: Request, feeds: Feeds, count: int | None = None) -> Compiled:
         """For `count` rows shaped like `feeds`. By default, for as many as those have."""
         return self._cached(request, *self._sizes(request, feeds, count))
+
+    def briefly(self, request: Request, feeds: Feeds) -> Compiled:
+        """As `compile`, for a pass or two a sample.
+
+        Sentences need a graph for each length, and few share one. Such graphs read the large matrices where they lie,
+        as a copy for each would take longer than all its runs.
+        """
+        if not (self._is_elastic and not self.rounds and (fed := self._matrices)):
+            return self.compile(request, feeds)
+        rows, shapes = self._sizes(request, feeds)
+        compiled = self._cached(request, min(rows, count_of(feeds)), shapes, frozenset(fed))
+        return replace(compiled, weights={FED + name: x for name, x in fed.items()})
+
+    @functools.cached_property
+    def _matrices(self) -> dict[str, np.ndarray]:
+        return {name: x for name, x in arrays(self.network.graph).items() if x.ndim == 2 and x.size >= LARGE_MATRIX}
 
     def forward(self, request: Request, feeds: Feeds, *, elastic: bool = False) -> Compiled:
         """As `compile`, for a request that needs no constant's value and, if `elastic`, no shape."""
