@@ -23,7 +23,7 @@ def run(line):
     log, out, err = logging.getLogger("kq"), io.StringIO(), io.StringIO()
     with (
         mock.patch.multiple(log, handlers=[], propagate=False, level=log.level),
-        mock.patch.object(cli.start, "spare_the_collector"),
+        mock.patch.object(cli, "_spare_the_collector"),
         mock.patch("sys.argv", ["kq", *shlex.split(line)]),
         redirect_stdout(out),
         redirect_stderr(err),

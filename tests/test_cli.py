@@ -120,17 +120,7 @@ def test_slow_imports_wait_until_they_are_needed():
     assert "--masks" in run_without("numpy", "measure --help")
     slow = "matplotlib jinja2 scipy.optimize scipy.spatial scipy.ndimage scipy.stats"
     assert "entropy" in run_without(slow, "measure model.onnx pictures --layers stem -m sid")
-    assert "entropy" in run_without(
-        "matplotlib.colors networkx.classes sympy.core", "measure model.onnx pictures -m sid -o run"
-    )
-
-
-def test_sympy_still_serves_a_command_that_needs_it():
-    code = """from kq.cli.start import without_sympy
-without_sympy(lambda: None)()
-import onnx_ir, sympy
-assert (onnx_ir.SymbolicDim("max(n, 2)") + 1).evaluate({"n": 5}) == 6 and isinstance(sympy.Max, type)"""
-    subprocess.run([sys.executable, "-c", code], check=True)
+    assert "entropy" in run_without("matplotlib.colors networkx.classes", "measure model.onnx pictures -m sid -o run")
 
 
 def test_the_demo_needs_no_framework(tmp_path):

@@ -1,5 +1,7 @@
 """The command line: parses, calls the library, prints. The library is imported late, so that --help is instant."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -11,7 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 import kq
-from kq.cli import demo, describe, doctor, files, repair, run, start
+from kq.cli import demo, describe, doctor, files, repair, run
 from kq.errors import Error, printable
 
 
@@ -36,9 +38,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 MEASURING = demo.demo, run.measure, run.compare, run.timeline, repair.repair
-for command in (*MEASURING, describe.layers, describe.metrics, files.export, files.report):
-    app.command()(start.without_sympy(command))
-app.command()(doctor.doctor)  # which must start where a library is broken
+for command in (*MEASURING, describe.layers, describe.metrics, files.export, files.report, doctor.doctor):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -74,9 +75,15 @@ class _Stdout:
         return getattr(self._stream, name)
 
 
+def _spare_the_collector() -> None:
+    """The libraries' objects live as long as the process. Scanning them, while they load and at exit, takes 0.6 s."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)  # Python's last collections run even if the collector is disabled
+
+
 def main() -> None:
     """Results go to stdout, and all else to stderr. A user's mistake is one message, with no traceback."""
-    start.spare_the_collector()
+    _spare_the_collector()
     log = logging.getLogger("kq")
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.DEBUG if os.environ.get("KQ_DEBUG") else logging.INFO)
