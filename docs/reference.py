@@ -49,9 +49,9 @@ SECTIONS = {
         "testing | check_metric check_rule",
     ],
     "What a metric is given": [
-        "*Model predict activations answer scores aim gradient backward positions real_positions | weights learned "
-        "with_weights partner layer select trainable gradient_method operators linear_units distortion batch_size "
-        "feeds given",
+        "*Model predict activations answer scores aim gradient backward positions real_positions | backward_each "
+        "weights learned with_weights partner layer select trainable gradient_method operators linear_units distortion "
+        "batch_size feeds given",
         "*signature.Signature",
         "*Layer channels_first",
         "-*Positions | extent arrange pool over_input",
