@@ -36,7 +36,8 @@ def environment(name: str, installs: list[list[object]]) -> Path:
     wanted, stamp = hashlib.sha256(recipes + repr(installs).encode()).hexdigest(), folder / "installed"
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing into {folder}", file=sys.stderr)
-        venv.create(folder, with_pip=True)
+        if not stamp.exists():  # else this may be the very Python that is running
+            venv.create(folder, with_pip=True)
         for arguments in installs:
             run(python, "-m", "pip", "install", "--quiet", *arguments)
         stamp.write_text(wanted)
