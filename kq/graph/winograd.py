@@ -83,7 +83,8 @@ def _both_ways(matrix: np.ndarray, x: Tensor) -> Tensor:
 def _products(points: Tensor, w: np.ndarray) -> Tensor:
     """From (points, tiles, channels) to (points, tiles, filters)."""
     count, tiles, channels = points.shape
-    kernels = np.kron(OF_KERNEL, OF_KERNEL).astype(np.float32) @ w.reshape(-1, 9).T
+    # Not by BLAS, whose rounding varies with its number of threads.
+    kernels = np.einsum("pk,kn->pn", np.kron(OF_KERNEL, OF_KERNEL).astype(np.float32), w.reshape(-1, 9).T.copy())
     if tiles >= MANY_TILES:
         return points @ kernels.reshape(count, -1, channels).transpose(0, 2, 1)
     row = points.transpose(1, 0, 2).reshape(1, 1, tiles, -1).transpose(0, 3, 1, 2)

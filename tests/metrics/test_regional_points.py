@@ -11,13 +11,6 @@ CLASSES, SIDE = 4, 4
 HEAD = "m = GlobalAveragePool(z) f = Flatten(m) logits = MatMul(f, w)"
 
 
-@pytest.fixture(autouse=True)
-def quickly(request, monkeypatch):
-    """Drawing takes longer than these small fits."""
-    if "draws" not in request.node.name:
-        monkeypatch.setattr(metric, "embedding_picture", lambda *_: 0)
-
-
 def planted(count=60, extra=2):
     """Each image has its class's channel on in three regions, and faint noise everywhere."""
     rng, labels = np.random.default_rng(0), np.arange(count) % CLASSES
