@@ -1,4 +1,4 @@
-"""bottleneck on two ResNets against its authors' 10 steps of 10 draws, which run only the layers after it."""
+"""bottleneck on two ResNets, against PyTorch on kq's own short schedule. Both run only the layers after it."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,9 +11,10 @@ from torch.nn import functional
 import kq
 from benchmarks import twins
 from benchmarks.harness import RESNET18, Row, pets, race
+from kq.metrics.bottleneck import LOWEST, MEMORY, MOMENTUM, RATE, START
 
 LAYER, SAMPLES = "resnet.encoder.stages.1", 8
-STEPS, DRAWS, BETA = 10, 10, 10
+STEPS, BETA = 20, 10
 
 
 def run() -> Iterator[Row]:
@@ -28,12 +29,12 @@ def row(name: str, model: kq.Model, twin: twins.Twin, samples: int = SAMPLES) ->
         found["ours"] = kq.measure(model, x.numpy(), "bottleneck", layers=LAYER).array("bottleneck", "kept")
 
     def theirs(at_once: int) -> None:
-        found["theirs"] = authors(twin, x, at_once)
+        found["theirs"] = in_torch(twin, x, at_once)
 
-    seconds, *baselines = race(ours, partial(theirs, 2), partial(theirs, DRAWS), rounds=1)
+    seconds, *baselines = race(ours, partial(theirs, 2), partial(theirs, samples), rounds=3)
     alike = np.mean([np.corrcoef(a.ravel(), b.ravel())[0, 1] for a, b in zip(*found.values(), strict=True)])
     job, note = f"`bottleneck`, {name}, {samples} photographs", f"the maps correlate at {alike:.2f}"
-    return Row(job, seconds, min(baselines), "the authors' 100 passes in PyTorch", 3, note)
+    return Row(job, seconds, min(baselines), "PyTorch", 1, note)
 
 
 def resnet50(model: kq.Model) -> twins.Twin:
@@ -44,8 +45,8 @@ def resnet50(model: kq.Model) -> twins.Twin:
     return twins.Twin(model, net, blocks, batch=8, fold=True)
 
 
-def authors(twin: twins.Twin, x: torch.Tensor, at_once: int) -> np.ndarray:
-    """Each picture's map, with this many of a step's draws in a batch."""
+def in_torch(twin: twins.Twin, x: torch.Tensor, at_once: int) -> np.ndarray:
+    """Each picture's map, with this many pictures in a batch."""
     [features], rest = twin.activations(x, [LAYER]), twin.net[twin.layers.index(LAYER) + 1 :]
     deviation, mean = torch.std_mean(features, (0, 2, 3), keepdim=True)
     taps = torch.softmax(-(torch.arange(-2.0, 3) ** 2) / 2, 0)
@@ -56,18 +57,18 @@ def authors(twin: twins.Twin, x: torch.Tensor, at_once: int) -> np.ndarray:
         return share, ((1 - share) ** 2 + (share * standard) ** 2 - 1) / 2 - torch.log(1 - share + 1e-7)
 
     maps = []
-    for own in features.split(1):
-        standard, answer = (own - mean) / deviation.clamp_min(1e-6), rest(own).argmax(1).expand(at_once)
-        logits = torch.full_like(own, 5, requires_grad=True)
-        optimiser = torch.optim.Adam([logits], lr=1)
-        for _ in range(STEPS):
+    for own in features.split(at_once):
+        standard, answer = (own - mean) / deviation.clamp_min(1e-6), rest(own).argmax(1)
+        logits = torch.full_like(own, START, requires_grad=True)
+        optimiser = torch.optim.Adam([logits], betas=(MOMENTUM, MEMORY), eps=1e-12, fused=True)
+        for step in range(STEPS):
             share, cost = gate(logits, standard)
-            held = share.detach().requires_grad_()
-            for _ in range(DRAWS // at_once):
-                noise = torch.randn(at_once, *own.shape[2:], own.shape[1]).permute(0, 3, 1, 2) * deviation + mean
-                (functional.cross_entropy(rest(noise.lerp(own, held)), answer) * at_once / DRAWS).backward()
+            noisy = torch.randn(own.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2) * deviation + mean
+            loss = functional.cross_entropy(rest(noisy.lerp(own, share)), answer)
             optimiser.zero_grad()
-            (BETA * cost.mean() + (share * held.grad).sum()).backward()
+            (loss + BETA * cost.mean()).backward()
+            optimiser.param_groups[0]["lr"] = RATE * (1 - step / STEPS)
             optimiser.step()
+            logits.data.clamp_(min=LOWEST)
         maps.append(gate(logits.detach(), standard)[1].sum(1))
     return torch.cat(maps).numpy()
