@@ -18,7 +18,7 @@ from benchmarks.jobs import JOBS, Job
 from benchmarks.jobs.subjects import SCRATCH
 from kq.plugin import hooks
 
-RACED_ELSEWHERE = {"sid", "knowledge_points", "word_information", "learning", "bottleneck", "harm", "shortcuts"}
+TIMED_ELSEWHERE = {"sid", "knowledge_points", "word_information", "learning", "bottleneck", "harm", "shortcuts"}
 SECONDS_A_SIDE = 2  # a quick job gets more turns
 HEADER = (
     "| Metric | Model | Samples | Cold, s | Warm, s | Command, s | Peak, GB | Baseline, s | Against | Speed-up "
@@ -88,7 +88,7 @@ def row(name: str) -> str:
 
 
 def run(names: Iterable[str] = JOBS) -> Iterator[str]:
-    if missing := {*hooks.metrics(), *names} - RACED_ELSEWHERE.difference(names) - set(JOBS):
+    if missing := {*hooks.metrics(), *names} - TIMED_ELSEWHERE.difference(names) - set(JOBS):
         raise SystemExit(f"benchmarks/jobs has no job for {', '.join(sorted(missing))}.")
     return map(row, names)
 
