@@ -9,6 +9,7 @@ import pytest
 from onnx_text import normal, parse, reference
 
 import kq
+from kq.model.compiler import with_room
 
 
 @pytest.fixture
@@ -90,6 +91,30 @@ def test_gradients_of_sentences_hold_no_copy_of_a_large_matrix(monkeypatch):
             [found] = own.backward(ids, np.tile([1, 0], (count, 1))).gradients.values()
             np.testing.assert_allclose(found, (w[:, 0] / np.cosh(table[ids] @ matrix) ** 2) @ matrix.T, atol=1e-4)
     assert {tuple(x.shape()) for x in copied} == {table.shape}
+
+
+def test_a_changed_weight_may_set_a_shape():
+    text = "(float[N, 1, 2, 2] x) => (float[N, 1, H, W] y) { y = Resize(x, , factors) }"
+    model, x = kq.load(parse(text, factors=np.float32([1, 1, 2, 2]))), normal(3, 1, 2, 2)
+    found = model.with_weights({"factors": np.float32([1, 1, 3, 1])}).predict(x)
+    np.testing.assert_array_equal(found, x.repeat(3, axis=2))
+
+
+def test_a_copy_halves_its_rows_when_the_shared_graph_runs_out_of_memory(monkeypatch):
+    model = kq.load(parse("(float[N, 4] x) => (float[N, 3] y) { y = MatMul(x, w) }", w=normal(4, 3)), threads=1)
+    run, tried, x, w = ort.InferenceSession.run, [], normal(32, 4), normal(4, 3, seed=1)
+
+    def limited(self, names, feeds):
+        if (rows := len(feeds["x"])) > 8:
+            assert rows not in tried
+            tried.append(rows)
+            raise RuntimeError("Failed to allocate memory for requested buffer of size 64")
+        return run(self, names, feeds)
+
+    monkeypatch.setattr(ort.InferenceSession, "run", limited)
+    copy = model.with_weights({"w": w})
+    np.testing.assert_allclose(with_room(lambda: copy.predict(x)), x @ w, atol=1e-5)
+    assert tried == [32, 16]
 
 
 def test_compiled_graphs_go_with_their_model_and_do_not_wait_for_the_collector():

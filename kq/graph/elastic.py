@@ -18,4 +18,5 @@ def is_elastic(network: Network) -> bool:
     opset = network.model.opset_imports[""]
     lowered = (node for node in network.nodes if node.op_type in LOWERINGS and node.op_type not in FINE_UNSHAPED)
     needs_shapes = any(node.op_type not in TOO_NEW or is_too_new(node, opset) for node in lowered)
-    return has_free_length and len(network.rows) > 1 and 1 in network.rows and not needs_shapes
+    is_standard = not any(node.domain for node in network.nodes)  # other operators show their types only by running
+    return has_free_length and len(network.rows) > 1 and 1 in network.rows and is_standard and not needs_shapes

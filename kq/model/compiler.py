@@ -17,11 +17,11 @@ from cachetools import LRUCache, cached
 from kq.autodiff.reverse import QUANTISERS, Rule
 from kq.errors import Error
 from kq.graph import winograd
-from kq.graph.build import Tensor
+from kq.graph.build import SHAPED_BY_DATA, Tensor
 from kq.graph.decompose import lowerings
 from kq.graph.elastic import is_elastic
 from kq.graph.fusions import NOT_ON_CUDA
-from kq.graph.inference import UNKNOWN
+from kq.graph.inference import MOST_AXES, UNKNOWN
 from kq.graph.layers import Layer, LayerIndex
 from kq.graph.lower import LOWERINGS
 from kq.graph.network import MOST_ROWS, Network, Shapes
@@ -136,13 +136,19 @@ class Compiler:
         A weight that is fed is slower than one that was compiled in. So a run, which is long, compiles its own.
         """
         changed = Compiler(self.network.with_constants(changes), self.index, self.device, self.rules)
-        if not (lender := self.lender or self).rounds:  # onnxruntime's integer kernels need constants
+        may_set_a_shape = any(x.ndim <= 1 and x.size <= MOST_AXES for x in changes.values())  # as Resize's factors do
+        if (lender := self.lender or self)._takes_weights and not may_set_a_shape:
             changed.lender = lender
         return changed
 
     @functools.cached_property
     def rounds(self) -> bool:
         return any(node.op_type in QUANTISERS | {"DequantizeLinear"} for node in self.network.nodes)
+
+    @functools.cached_property
+    def _takes_weights(self) -> bool:
+        """Whether weights can be inputs. onnxruntime's integer kernels need constants, and so may a shape."""
+        return not self.rounds and SHAPED_BY_DATA.isdisjoint(node.op_type for node in self.network.nodes)
 
     @functools.cached_property
     def _is_elastic(self) -> bool:
@@ -162,7 +168,7 @@ class Compiler:
         Sentences need a graph for each length, and few share one. Such graphs read the large matrices where they lie,
         as a copy for each would take longer than all its runs.
         """
-        if not (self._is_elastic and not self.rounds and (fed := self._matrices)):
+        if not (self._is_elastic and self._takes_weights and (fed := self._matrices)):
             return self.compile(request, feeds)
         rows, shapes = self._sizes(request, feeds)
         compiled = self._cached(request, min(rows, count_of(feeds)), shapes, frozenset(fed))
@@ -197,7 +203,8 @@ class Compiler:
 
     def rows_for(self, shapes: Shapes, count: int = MOST_ROWS) -> int:
         """How many of `count` rows this device runs at a time."""
-        return self.network.rows_for(shapes, min(count, self._most_rows), int(self.device.memory * GRAPH_SHARE))
+        most = min(count, self._most_rows, (self.lender or self)._most_rows)
+        return self.network.rows_for(shapes, most, int(self.device.memory * GRAPH_SHARE))
 
     def _sizes(self, request: Request, feeds: Feeds, count: int | None = None) -> tuple[int, Shapes]:
         shapes = tuple(feeds[x.name].shape[1:] for x in self.network.inputs)
