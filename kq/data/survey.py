@@ -51,20 +51,21 @@ class Survey:
     def _in_blocks(self) -> list[Moments]:
         source, first = self._source, self._examine(0)
         step = max(1, BLOCK // math.prod(first.layout[0]))
+        hashed = max(1, BLOCK // sum(map(math.prod, first.layout)))  # the scales read the main input alone
 
         def contents(start: int) -> np.ndarray:
             try:
-                block = source.block(rows := self._rows[start : start + step])
+                block = source.block(rows := self._rows[start : start + hashed])
             except Error:
                 list(map(self._examine, range(start, start + len(rows))))  # to name the sample
                 raise
-            return hashes.of_rows(block.inputs | block.maps)
+            return hashes.of_rows(_contents(block))
 
         def moments(block: int) -> Moments:
             return self.scales.moments(source.values(slice(block * step, (block + 1) * step)))
 
         self.shapes, self.kinds = [first.shape] * len(self._rows), np.zeros(len(self._rows), int)
-        self.contents = np.concatenate(cores.share(contents, range(0, len(self._rows), step), self._threads))
+        self.contents = np.concatenate(cores.share(contents, range(0, len(self._rows), hashed), self._threads))
         return cores.share(moments, scattered(-(-len(source) // step), BLOCKS_FOR_SCALE), self._threads)
 
     def _one_by_one(self) -> Iterator[Moments | None]:
@@ -112,7 +113,7 @@ class Survey:
         if row in self._moments:  # which spares reading it again
             self._moments[row] = self._moments_of(sample)
         layout = [array.shape for array in sample.inputs.values()]
-        content = hashes.of_rows({name: array[None] for name, array in (sample.inputs | sample.maps).items()})
+        content = hashes.of_rows({name: array[None] for name, array in _contents(sample).items()})
         return _Facts(width, shape, layout, sorted(sample.remarks), content)
 
     def _trimmed(self, sample: Sample) -> tuple[Sample, tuple]:
@@ -140,6 +141,11 @@ class Survey:
 
         threaded = isinstance(bare, Pictures) and self._threads > 1
         return (cores.pool("survey", self._threads).map if threaded else map)(moments, self._moments)
+
+
+def _contents(sample: Sample) -> dict[str, np.ndarray]:
+    """An input may be named like a kind of map."""
+    return {f"input {name}": array for name, array in sample.inputs.items()} | sample.maps
 
 
 @contextmanager

@@ -49,7 +49,7 @@ class Stored:
         values = np.ascontiguousarray(
             values if values.shape[1:] == self.shape[1:] else np.pad(values, padding), np.float32
         )
-        runs = [0, *np.flatnonzero(np.diff(indices) != 1) + 1, len(indices)]  # of consecutive samples
+        runs = [*np.flatnonzero(np.diff(indices, prepend=-2) != 1), len(indices)]  # of consecutive samples
         try:
             with self._writing:
                 for start, end in itertools.pairwise(runs):
