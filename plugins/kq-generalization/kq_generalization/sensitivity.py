@@ -1,5 +1,6 @@
 """The norm of the Jacobian of the class probabilities, or of any other answer (Novak et al., 2018)."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 import kq
 
+HELD_VALUES = 2**21  # of the cotangents and gradients that share a forward pass
 ROUNDING = 1e-6  # of the largest cotangent. The square of a smaller one is lost in float32
 
 
@@ -25,19 +27,27 @@ def sensitivity(
     task, answer = model.task, model.answer(batch.inputs)
     is_exact = answer[0].size <= passes
     probes = _probes(answer.reshape(len(batch), -1), batch, passes)
-    cotangents = np.array([task.response_gradient(answer, x.reshape(answer.shape), batch) for x in probes], float)
-    cotangents = _independent(cotangents) if is_exact else cotangents
-    # A confident answer's cotangents are so small that float32 would lose them, or work on them slowly.
-    sizes = np.abs(cotangents).max(axis=tuple(range(2, cotangents.ndim)), keepdims=True)
-    gradients = model.backward_each(batch.inputs, cotangents / np.where(sizes > 0, sizes, 1), task=task)
-    flat = gradients.reshape(len(gradients), len(batch), -1)
-    squares = np.einsum("psv,psv->ps", flat, flat, dtype=float) * sizes.reshape(flat.shape[:2]) ** 2
+    cotangents: Iterator[np.ndarray] = (task.response_gradient(answer, x.reshape(answer.shape), batch) for x in probes)
+    cotangents = iter(_independent(np.array(list(cotangents), float))) if is_exact else cotangents
+    at_once, parts = max(1, HELD_VALUES // (answer.size + batch.main.size)), []
+    while group := list(itertools.islice(cotangents, at_once)):
+        parts.append(_squares(model, batch, np.array(group, float)))
+    squares = np.concatenate(parts)
     if is_exact:
         return {"jacobian": kq.PerSample(np.sqrt(squares.sum(axis=0)), error=0)}
     largest, others = np.split(squares, [passes // 2])
     norm = np.sqrt(largest.sum(axis=0) + others.mean(axis=0))
     error = others.std(axis=0, ddof=1) / np.sqrt(len(others)) / np.maximum(2 * norm, 1e-300)
     return {"jacobian": kq.PerSample(norm, error)}
+
+
+def _squares(model: kq.Model, batch: kq.Batch, cotangents: np.ndarray) -> np.ndarray:
+    """The squared length of each pass's gradient: (passes, samples)."""
+    # A confident answer's cotangents are so small that float32 would lose them, or work on them slowly.
+    sizes = np.abs(cotangents).max(axis=tuple(range(2, cotangents.ndim)), keepdims=True)
+    gradients = model.backward_each(batch.inputs, cotangents / np.where(sizes > 0, sizes, 1), task=model.task)
+    flat = gradients.reshape(len(gradients), len(batch), -1)
+    return np.einsum("psv,psv->ps", flat, flat, dtype=float) * sizes.reshape(flat.shape[:2]) ** 2
 
 
 def _probes(answer: np.ndarray, batch: kq.Batch, passes: int) -> Iterator[np.ndarray]:

@@ -1,3 +1,4 @@
+import importlib
 import sys
 
 import numpy as np
@@ -45,7 +46,9 @@ def test_keeps_the_contract(metric):
     kq.testing.check_metric(metric, model=kq.testing.text_model(), data=kq.testing.text_data(24))
 
 
-def test_sensitivity_is_the_norm_of_torchs_jacobian():
+@pytest.mark.parametrize("held", [1, 2**21], ids=["pass by pass", "all passes at once"])
+def test_sensitivity_is_the_norm_of_torchs_jacobian(held, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("kq_generalization.sensitivity"), "HELD_VALUES", held)
     jacobians = torch.vmap(torch.func.jacrev(lambda x: twin(x).softmax(-1)))(torch.tensor(BATCH.inputs))
     found = kq.measure(SMALL, DATA, sensitivity).array("sensitivity", "jacobian")
     np.testing.assert_allclose(found, jacobians.flatten(1).norm(dim=1), rtol=1e-4)
