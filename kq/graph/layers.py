@@ -150,16 +150,13 @@ class LayerIndex:
 
     def depends(self, layer: Layer, on: Layer) -> bool:
         if on.tensor not in self._following:
-            made = {on.tensor}
-            for name, node in self._producers.items():
-                if not made.isdisjoint(reads(node)):
-                    made.add(name)
-            self._following[on.tensor] = made
+            steps = ((name, reads(node)) for name, node in self._producers.items())
+            self._following[on.tensor] = set(Flow(on.tensor, steps).sources)
         return layer.tensor in self._following[on.tensor]
 
     def reads_of(self, module: Layer) -> set[str]:
         """The names of the tensors that the module which ends on a layer reads, and no earlier module does."""
-        earlier = [x.tensor for x in self.listed if x.depth < module.depth and not contains(module.name, x.name)]
+        earlier = [x.tensor for x in self.listed if x.depth < module.depth and module.name not in _around(x.name)]
         return behind(self._network.graph, [module.tensor]) - behind(self._network.graph, earlier)
 
     def name_of(self, tensor: str) -> str:
@@ -281,8 +278,3 @@ def layer_names(layers: object) -> list[str]:
 def _around(name: str) -> list[str]:
     """The names of the modules that one would lie inside."""
     return [name[: mark.start()] for mark in re.finditer(r"[./]", name)]
-
-
-def contains(outer: str, inner: str) -> bool:
-    """Whether one module lies inside another, by their names."""
-    return inner.startswith((f"{outer}.", f"{outer}/"))
