@@ -171,8 +171,7 @@ class Compiler:
         if not (self._is_elastic and self._takes_weights and (fed := self._matrices)):
             return self.compile(request, feeds)
         rows, shapes = self._sizes(request, feeds)
-        compiled = self._cached(request, min(rows, count_of(feeds)), shapes, frozenset(fed))
-        return replace(compiled, weights={FED + name: x for name, x in fed.items()})
+        return self._feeding(fed, request, min(rows, count_of(feeds)), shapes)
 
     @functools.cached_property
     def _matrices(self) -> dict[str, np.ndarray]:
@@ -183,8 +182,12 @@ class Compiler:
         lender, (rows, shapes) = self.lender or self, self._sizes(request, feeds)
         fed = {name: x for name, x in self.network.changes.items() if x is not lender.network.changes.get(name)}
         sizes = (UNKNOWN, tuple((UNKNOWN,) * len(shape) for shape in shapes)) if elastic else (rows, shapes)
-        compiled = lender._cached(request, *sizes, frozenset(fed))
-        return replace(compiled, rows=rows, is_elastic=elastic, weights={FED + name: x for name, x in fed.items()})
+        return replace(lender._feeding(fed, request, *sizes), rows=rows, is_elastic=elastic)
+
+    def _feeding(self, weights: Feeds, request: Request, rows: int, shapes: Shapes) -> Compiled:
+        """A graph that takes these weights as inputs."""
+        compiled = self._cached(request, rows, shapes, frozenset(weights))
+        return replace(compiled, weights={FED + name: x for name, x in weights.items()})
 
     @property
     def notes(self) -> tuple[str, ...]:
