@@ -82,12 +82,12 @@ class Ridge:
     def fit(
         cls, model: kq.Model, data: kq.Samples, features: kq.Features, layer: str, site: Site, linear: bool, seed: int
     ) -> tuple[Self, Means]:
-        largest = site.read(model, data.longest())[0]
-        is_ragged = len(set(data.shapes)) > 1 or model.real_positions(data.longest().inputs, site.name) is not None
+        largest = site.read(model, longest := data.longest())[0]
+        is_ragged = len(set(data.shapes)) > 1 or model.real_positions(longest.inputs, site.name) is not None
         kept = None if is_ragged else features[site.name]  # or each layer's fit would decode all the pictures again
         order, stored = fitting.shuffled(data.ids, seed), features[layer]
         features.require_finite(layer)
-        place = place_over(model, data.longest(), layer, site.name)
+        place = place_over(model, longest, layer, site.name)
         tiling = Tiling.of(stored[order[:1]], largest, place, len(data), is_ragged)
         design = Design.of(tiling, _examples(features, layer, order, tiling), 0 if linear else HIDDEN, seed)
 
@@ -160,8 +160,9 @@ class Given:
 
 
 def mean_inputs(model: kq.Model, data: kq.Samples, site: Site, seed: int) -> Means:
-    order, means = fitting.shuffled(data.ids, seed), Means(site.read(model, data.longest())[0].shape[1:])
+    order, longest = fitting.shuffled(data.ids, seed), data.longest()
+    means = Means(site.read(model, longest)[0].shape[1:])
     for fold in range(FOLDS):
-        for batch in data.batches(model.batch_size(data.longest().inputs), indices=order[fold::FOLDS]):
+        for batch in data.batches(model.batch_size(longest.inputs), indices=order[fold::FOLDS]):
             means.add(fold, *site.read(model, batch))
     return means

@@ -99,7 +99,7 @@ def criticality(
 
 def examiner(model: kq.Model, data: kq.Samples, names: list[str]) -> Callable[[list[kq.Model]], np.ndarray]:
     """Gives each sample's error under copies of the model, where only the named weights have changed."""
-    largest, unchanged = data.batch([data.shapes.index(max(data.shapes))]), last_block_before(model, names)
+    largest, unchanged = data.longest(), last_block_before(model, names)
     groups = data.groups(size := model.batch_size(largest.inputs))
 
     def read(number: int) -> tuple[kq.Batch, dict[str, np.ndarray] | None]:
