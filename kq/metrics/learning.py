@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -84,9 +83,8 @@ def summarised(distance: np.ndarray, points: np.ndarray, mask: np.ndarray, conve
 
     best = on_object.sum(axis=2).argmax(axis=0)
     reached = np.where(known.any(axis=0), distance[best], np.nan)
-    coarseness = np.gradient(np.nan_to_num(distance, posinf=0))[best] / math.sqrt(
-        12
-    )  # the true peak lies anywhere between the checkpoints
+    # The true peak lies anywhere between the checkpoints.
+    coarseness = np.gradient(np.nan_to_num(distance, posinf=0))[best] / math.sqrt(12)
     with np.errstate(invalid="ignore"):
         remaining = np.where(known[-1], on_object[-1].sum(axis=1) / on_object.any(axis=0).sum(axis=1), np.nan)
 
@@ -97,7 +95,7 @@ def summarised(distance: np.ndarray, points: np.ndarray, mask: np.ndarray, conve
         return kq.PerSample(values, converged=converged, reason=reason)
 
     no_distance = "the first weights are all 0, or some weights are not finite"
-    distances = replace(each(reached, known.any(axis=0), no_distance), error=coarseness)
+    distances = dataclasses.replace(each(reached, known.any(axis=0), no_distance), error=coarseness)
     return {
         "distance_mean": distances,
         "distance_variance": each((reached - distances.mean().value) ** 2, known.any(axis=0), no_distance),
